@@ -1,0 +1,182 @@
+"""Exact distances, in tokens, from any thread to the end.
+
+Tokens do not respect the borders of terms, so costs do not simply add up. What does compose is a term's
+*outcomes*: entered with some tails of the current token left, which tails can be left at its end, and after how
+few tokens. Outcomes do not depend on what follows, so recursion needs only a fixed point over finitely many of
+them, and a thread's distance is their product down its stack.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from heapq import heappop, heappush
+
+from rollout.constraints.engine.fixed_text import merge
+from rollout.constraints.engine.index import Index
+from rollout.constraints.engine.kernels import FAR
+from rollout.constraints.engine.lexemes import Outcomes
+from rollout.constraints.engine.tails import Tails
+from rollout.constraints.engine.threads import DONE, Thread, run
+from rollout.constraints.languages.dfa import TooLargeError
+from rollout.constraints.terms import Alt, Capture, Lazy, Repeat, Reserve, Seq, Span, Term, Text
+
+MAX_EVALUATIONS = 1_000_000  # in one fixed point
+_MAX_DEPTH = 60  # deeper evaluations wait in the queue, to spare Python's stack
+
+
+class _Unknown:
+    """Outcomes that may still improve, and the unknowns that were computed from them."""
+
+    __slots__ = ("key", "order", "queued", "readers", "settled", "value")
+
+    def __init__(self, key: tuple[Term, Tails], order: int) -> None:
+        self.key, self.order = key, order
+        self.value: Outcomes = {}
+        self.readers: set[_Unknown] = set()
+        self.queued = False
+        self.settled = True  # until it reads another unknown
+
+
+class Distances:
+    def __init__(self, index: Index) -> None:
+        self.index, self._whole = index, index.table.whole
+        self.known: dict[tuple[Term, Tails], Outcomes] = {}
+        self._unknown: dict[tuple[Term, Tails], _Unknown] = {}
+        self._queue: list[tuple[int, _Unknown]] = []
+        self._active: list[_Unknown] = []
+        self._evaluations = 0
+
+    def of(self, thread: Thread, tails: Tails | None = None) -> int:
+        """The fewest tokens that finish `thread`, or FAR. With `tails`, the token under way counts as one."""
+        if tails is None:
+            tails = self._whole
+        if thread is DONE:
+            return 0 if tails is self._whole else FAR
+        best = thread.distances.get(tails)
+        if best is None:
+            best = FAR
+            for left, cost in self.outcomes(thread.head, tails).items():
+                best = min(best, cost + self.of(thread.then, left))
+            thread.distances[tails] = best
+        return best
+
+    def outcomes(self, term: Term, tails: Tails) -> Outcomes:
+        found = self.known.get((term, tails))
+        if found is not None:
+            return found
+        try:
+            self._read(term, tails)
+            while self._queue:  # the newest first, so that values flow from the leaves to the root
+                unknown = heappop(self._queue)[1]
+                unknown.queued = False
+                self._update(unknown)
+            self.known.update((key, unknown.value) for key, unknown in self._unknown.items())
+        finally:
+            self._unknown, self._queue, self._active, self._evaluations = {}, [], [], 0
+        return self.known[term, tails]
+
+    def _read(self, term: Term, tails: Tails) -> Outcomes:
+        """The best outcomes found so far. The caller is evaluated again if they improve."""
+        key = (term, tails)
+        found = self.known.get(key)
+        if found is not None:
+            return found
+        if type(term) is Text:
+            found = self.known[key] = self.index.text_outcomes(term, tails)
+            return found
+        unknown = self._unknown.get(key)
+        if unknown is None:
+            unknown = self._unknown[key] = _Unknown(key, self._evaluations)
+            self._evaluations += 1
+            if len(self._active) >= _MAX_DEPTH:
+                self._schedule(unknown)
+            else:
+                self._update(unknown)
+                if unknown.settled:
+                    self.known[key] = self._unknown.pop(key).value
+                    return unknown.value
+        if self._active:
+            unknown.readers.add(self._active[-1])
+            self._active[-1].settled = False
+        return unknown.value
+
+    def _schedule(self, unknown: _Unknown) -> None:
+        if not unknown.queued:
+            unknown.queued = True
+            heappush(self._queue, (-unknown.order, unknown))
+
+    def _update(self, unknown: _Unknown) -> None:
+        self._evaluations += 1
+        if self._evaluations > MAX_EVALUATIONS:
+            raise TooLargeError(f"its distances take more than {MAX_EVALUATIONS} steps to compute")
+        self._active.append(unknown)
+        value = self._evaluate(*unknown.key)
+        self._active.pop()
+        if value != unknown.value:
+            unknown.value = value
+            for reader in unknown.readers:
+                self._schedule(reader)
+
+    def _evaluate(self, term: Term, tails: Tails) -> Outcomes:
+        if type(term) is Seq:
+            return self._then(self._read(term.first, tails), term.rest)
+        if type(term) is Alt:
+            found: Outcomes = {}
+            for option in term.options:
+                merge(found, self._read(option, tails), 0)
+            return found
+        if type(term) is Span:
+            return self._avoiding(term, tails) if term.avoid else self.index.scanner.outcomes(term, tails)
+        if type(term) is Lazy:
+            return self._read(term.term, tails)
+        if type(term) is Capture:
+            return self._then(self._read(term.span, tails), term.plan)
+        if type(term) is Repeat:
+            return self._repeated(term, tails)
+        if type(term) is Reserve:
+            return {left: max(cost, term.tokens) for left, cost in self._read(term.body, tails).items()}
+        return {tails: 1} if tails is self._whole else {}
+
+    def _then(self, before: Outcomes, term: Term) -> Outcomes:
+        found: Outcomes = {}
+        for tails, cost in before.items():
+            merge(found, self._read(term, tails), cost)
+        return found
+
+    def _repeated(self, term: Repeat, tails: Tails) -> Outcomes:
+        if term.least:
+            return self._then(self._read(term.body, tails), term.after_one())
+        found = newest = {tails: 0}
+        for _ in range(term.most):  # ends as soon as one more round improves nothing
+            newest = {left: cost for left, cost in self._then(newest, term.body).items() if cost < found.get(left, FAR)}
+            if not newest:
+                break
+            found = found | newest
+        return found
+
+    def _avoiding(self, span: Span, tails: Tails) -> Outcomes:
+        """A token that strays from all avoided words is at least as good as the others of its group, so only
+        groups that have no such token need more than the plain span's outcomes."""
+        banned, onward = exceptions(span, tails)
+        scan = self.index.scanner.scan(span, tails)
+        groups = scan.groups_of([*onward, *banned])
+        lost = tuple(group for group, count in Counter(groups).items() if group >= 0 and count == scan.sizes[group])
+        found = dict(self.index.scanner.outcomes(Span(*span[:3]), tails, lost))
+        for consumed, group in zip(onward.values(), groups, strict=False):
+            if group in lost and (rest := run(span, consumed, 0)[0]):
+                merge(found, self._read(rest, self._whole), 1)
+        return found
+
+
+def exceptions(span: Span, tails: Tails) -> tuple[list[int], dict[int, bytes]]:
+    """The labels of the tails that complete an avoided word, and of those that end inside one, with their bytes."""
+    banned: list[int] = []
+    onward: dict[int, bytes] = {}
+    for word in span.avoid:
+        for at, start, stop, longer in tails.along(word):
+            if at == len(word):
+                banned += range(start, stop + (len(longer) if longer else 0))
+            else:
+                for label in range(start, stop):
+                    onward[label] = word[:at]
+    return banned, onward

@@ -1,0 +1,238 @@
+"""The compiled inner loops. Their callers, in tails.py and lexemes.py, explain the data.
+
+A move is where a token leaves a lexeme's automaton, packed as `target << COUNT_BITS | characters`. A target below
+the number of states is a state. Any other is that number plus the id of the suffix that is left of the token.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import njit
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Arrays = tuple[Array, ...]
+
+FAR = 1 << 29  # the distance of a dead end
+COUNT_BITS = 11
+COUNT_MASK = (1 << COUNT_BITS) - 1
+
+
+@njit(cache=True)
+def branch(text: Array, positions: Array, byte: int) -> tuple[int, int, int]:
+    """The range of the sorted strings that start with `byte`, split after those that have no more."""
+    start = stop = 0
+    for bound in (byte, byte + 1):
+        start, high = stop, len(positions)
+        while stop < high:
+            middle = (stop + high) // 2
+            if text[positions[middle]] < bound:
+                stop = middle + 1
+            else:
+                high = middle
+    middle = start
+    while middle < stop and text[positions[middle] + 1] < 0:
+        middle += 1
+    return start, middle, stop
+
+
+@njit(cache=True)
+def common_prefixes(text: Array, positions: Array) -> tuple[Array, Array]:
+    size = len(positions)
+    shared, skip = np.zeros(size, np.int32), np.empty(size, np.int32)
+    for i in range(1, size):
+        a, b, length = positions[i - 1], positions[i], 0
+        while text[a + length] >= 0 and text[a + length] == text[b + length]:
+            length += 1
+        shared[i] = length
+    for i in range(size - 1, -1, -1):
+        j = i + 1
+        while j < size and shared[j] >= shared[i]:
+            j = skip[j]
+        skip[i] = j
+    return shared, skip
+
+
+@njit(cache=True, nogil=True)
+def scan(text: Array, suffix_ids: Array, trie: Arrays, dfa: Arrays, start: int, space: Arrays) -> tuple[int, int, int]:
+    """Runs each string from state `start`, and writes a (label, group) record for each of its moves.
+
+    Returns the numbers of records, of groups and of strings looked at. `moves[group]` is the group's move.
+    `slots` is a hash table from moves to groups, which is all -1 before and after.
+    """
+    positions, shared, skip = trie
+    table, columns, accepting, continues, steps, follow = dfa
+    labels, groups, moves, slots, path = space
+    states, counts, accepted = path[0], path[1], path[2]  # by depth; `accepted` is the last accepting depth
+    states[0], counts[0], accepted[0] = start, 0, 0
+    i = depth = records = distinct = visited = 0
+    wrap = len(slots) - 1
+    while i < len(positions):
+        at, depth = positions[i], min(depth, shared[i])
+        while text[at + depth] >= 0:
+            state = table[states[depth], columns[text[at + depth]]]
+            if state < 0:
+                break
+            depth += 1
+            states[depth], counts[depth] = state, counts[depth - 1] + steps[state]
+            accepted[depth] = depth if accepting[state] else accepted[depth - 1]
+        inside = text[at + depth] < 0 and continues[states[depth]]
+        leave, found = accepted[depth], records
+        while inside or leave:
+            if inside:
+                move, inside = np.int64(states[depth]) << COUNT_BITS | counts[depth], False
+            else:
+                move = np.int64(len(table) + suffix_ids[at + leave]) << COUNT_BITS | counts[leave]
+                byte, leave = text[at + leave], accepted[leave - 1]
+                if byte >= 0 and not follow[byte]:
+                    continue
+            slot = (move * 40503 + (move >> COUNT_BITS)) & wrap
+            while slots[slot] >= 0 and moves[slots[slot]] != move:
+                slot = (slot + 1) & wrap
+            if slots[slot] < 0:
+                slots[slot], moves[distinct] = distinct, move
+                distinct += 1
+            labels[records], groups[records] = i, slots[slot]
+            records += 1
+        i += 1
+        visited += 1
+        if found == records and text[at + depth] >= 0:  # all strings with the same fatal prefix fail alike
+            while i < len(positions) and shared[i] > depth:
+                i = skip[i]
+    for group in range(distinct):
+        slot = (moves[group] * 40503 + (moves[group] >> COUNT_BITS)) & wrap
+        while slots[slot] != group:
+            slot = (slot + 1) & wrap
+        slots[slot] = -1
+    return records, distinct, visited
+
+
+@njit(cache=True, nogil=True)
+def scan_all(text: Array, suffix_ids: Array, trie: Arrays, dfa: Arrays, space: Arrays, limit: int) -> tuple[Array, Array]:
+    """The distinct moves from every state, and where each state's begin. No offsets if the work passes `limit`."""
+    offsets, found = np.zeros(len(dfa[0]) + 1, np.int64), np.empty(1024, np.int64)
+    for state in range(len(dfa[0])):
+        _, distinct, visited = scan(text, suffix_ids, trie, dfa, state, space)
+        limit -= visited + 16 * distinct
+        if limit < 0:
+            return offsets[:0], found
+        size = offsets[state]
+        if size + distinct > len(found):
+            found = np.concatenate((found, np.empty(size + distinct, np.int64)))
+        for group in range(distinct):
+            found[size + group] = space[2][group]
+        offsets[state + 1] = size + distinct
+    return offsets, found[: offsets[-1]]
+
+
+@njit(cache=True, nogil=True)
+def forward(graph: Arrays, exits: int, seeds: Array, seed_counts: Array, used: int, least: int, most: int) -> Array:
+    """The fewest whole tokens before the one that leaves by each exit, where a first token led to the seeds.
+
+    Counts are visited in rising order. From `least` on, a state is pursued only if it is cheaper than it was at
+    every lower count, so the search ends long before a large `most`.
+    """
+    offsets, targets, counts, widest = graph
+    size, window = len(offsets) - 1, widest[0] + 1
+    costs, best = np.full((window, size), FAR, np.int32), np.full(size, FAR, np.int32)
+    result = np.full(exits, FAR, np.int32)
+    queue, queued = np.empty(size, np.int32), np.zeros(size, np.bool_)
+    count = last = used
+    for i in range(len(seeds)):
+        costs[(used + seed_counts[i]) % window, seeds[i]] = 1
+        last = max(last, used + seed_counts[i])
+    while count <= min(last, most):
+        row, head, waiting = costs[count % window], 0, 0
+        for state in range(size):
+            if row[state] < best[state]:
+                queue[waiting], queued[state] = state, True
+                waiting += 1
+        while waiting:
+            state, head, waiting = queue[head], (head + 1) % size, waiting - 1
+            queued[state], cost = False, row[state]
+            if count >= least:
+                best[state] = cost
+            for edge in range(offsets[state], offsets[state + 1]):
+                target, reached = targets[edge], count + counts[edge]
+                if target >= size:
+                    if least <= reached <= most:
+                        result[target - size] = min(result[target - size], cost)
+                elif cost + 1 < min(best[target], costs[reached % window, target]):
+                    costs[reached % window, target], last = cost + 1, max(last, reached)
+                    if reached == count and not queued[target]:
+                        queue[(head + waiting) % size], queued[target] = target, True
+                        waiting += 1
+        for state in range(size):
+            row[state] = FAR
+        count += 1
+    return result
+
+
+@njit(cache=True, inline="always")
+def _cost(table: Array, rows: int, exits: Array, target: int, count: int, least: int, most: int) -> int:
+    """The distance after a move. Row c is for count c below `least`, and row `least` for counts far from both
+    bounds. The rows after it are for `most`, `most` - 1 and so on."""
+    if count > most:
+        return FAR
+    if target >= table.shape[1]:
+        return exits[target - table.shape[1]] if count >= least else FAR  # type: ignore[no-any-return]
+    row = count if count < least else least + 1 + most - count
+    return table[row if row < rows else least, target]  # type: ignore[no-any-return]
+
+
+@njit(cache=True)
+def _settle(graph: Arrays, table: Array, rows: int, exits: Array, row: int, count: int, least: int, most: int) -> None:
+    offsets, targets, counts, _ = graph
+    changed = True
+    while changed:
+        changed = False
+        for state in range(table.shape[1] - 1, -1, -1):
+            for edge in range(offsets[state], offsets[state + 1]):
+                cost = 1 + _cost(table, rows, exits, targets[edge], count + counts[edge], least, most)
+                if cost < table[row, state]:
+                    table[row, state], changed = cost, True
+
+
+@njit(cache=True, nogil=True)
+def backward(graph: Arrays, exits: Array, least: int, most: int, unbounded: int) -> Array:
+    """The distance from each count and state, given that after each exit. See `_cost` for the rows."""
+    size, rows = len(graph[0]) - 1, least + 1
+    table = np.full((rows + 8, size), FAR, np.int32)
+    _settle(graph, table, rows, exits, least, least, least, unbounded)
+    for count in range(most if most < unbounded else least - 1, least - 1, -1):
+        if rows == len(table):
+            table = np.concatenate((table, np.full((rows - least, size), FAR, np.int32)))
+        rows += 1
+        _settle(graph, table, rows, exits, rows - 1, count, least, most)
+        differences = 0
+        for state in range(size):
+            differences += table[rows - 1, state] != table[least, state]
+        if not differences:  # with this much room the bound no longer matters
+            break
+    for count in range(least - 1, -1, -1):
+        _settle(graph, table, rows, exits, count, count, least, most)
+    return table[:rows]
+
+
+@njit(cache=True)
+def move_costs(table: Array, exits: Array, targets: Array, counts: Array, used: int, least: int, most: int) -> Array:
+    costs = np.empty(len(targets), np.int32)
+    for i in range(len(targets)):
+        costs[i] = _cost(table, len(table), exits, targets[i], used + counts[i], least, most)
+    return costs
+
+
+@njit(cache=True)
+def group_bits(words: int, token_ids: Array, labels: Array, groups: Array, wanted: Array) -> Array:
+    bits = np.zeros(words, np.uint32)
+    for i in range(len(labels)):
+        token = token_ids[labels[i]]
+        bits[token >> 5] |= np.uint32(wanted[groups[i]]) << np.uint32(token & 31)
+    return bits
+
+
+@njit(cache=True)
+def write_bits(bits: Array, tokens: Array, value: bool) -> None:
+    for token in tokens:
+        bit = np.uint32(1 << (token & 31))
+        bits[token >> 5] = bits[token >> 5] | bit if value else bits[token >> 5] & ~bit

@@ -1,0 +1,100 @@
+"""Sets of token tails: what may remain of the current token after some bytes have been read.
+
+Every suffix of every token has an id, in lexicographic order, with 0 for the empty one. A set of tails is
+interned by its ids, so grammar positions that leave the same tails share all further work.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import NamedTuple
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from rollout.constraints.engine import kernels
+from rollout.constraints.languages.dfa import Ints
+
+
+class Branch(NamedTuple):
+    """The tails that go on with one byte. Those in `start:middle` end with it; `longer` holds the others' rests."""
+
+    start: int
+    middle: int
+    longer: Tails | None
+
+
+class Tails:
+    """Non-empty byte strings in sorted order, as positions in the table's text. A string's index is its label."""
+
+    def __init__(self, table: TailTable, positions: Ints) -> None:
+        self.table, self.positions = table, positions
+        self._branches: dict[int, Branch | None] = {}
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    @cached_property
+    def trie(self) -> tuple[Ints, Ints, Ints]:
+        """The positions, each string's common prefix with the one before, and the next string with a shorter one."""
+        return self.positions, *kernels.common_prefixes(self.table.text, self.positions)
+
+    def after(self, byte: int) -> Branch | None:
+        if byte not in self._branches:
+            start, middle, stop = kernels.branch(self.table.text, self.positions, byte)
+            longer = self.table.intern(self.positions[middle:stop] + 1) if middle < stop else None
+            self._branches[byte] = Branch(start, middle, longer) if start < stop else None
+        return self._branches[byte]
+
+    def along(self, data: bytes, at: int = 0) -> Iterator[tuple[int, int, int, Tails | None]]:
+        """Follows `data[at:]` while any tail does. Yields each offset reached and its branch, in this set's labels."""
+        tails: Tails | None = self
+        base = 0
+        while tails is not None and at < len(data) and (branch := tails.after(data[at])):
+            at += 1
+            start, middle, tails = branch
+            yield at, base + start, base + middle, tails
+            base += middle
+
+
+class TailTable:
+    """All suffixes of a vocabulary's tokens."""
+
+    def __init__(self, tokens: list[bytes]) -> None:
+        order = sorted((i for i, token in enumerate(tokens) if token), key=tokens.__getitem__)
+        self.sorted_tokens = [tokens[i] for i in order]
+        self.token_ids = np.array(order, np.int32)  # by label of `whole`
+        lengths = np.array([len(token) for token in self.sorted_tokens], np.int32)
+        self.longest = int(lengths.max(initial=1))
+        stops = np.cumsum(lengths + 1, dtype=np.int32) - 1
+        self.text = np.frombuffer(b"\0".join([*self.sorted_tokens, b""]), np.uint8).astype(np.int16)
+        self.text[stops] = -1  # closes each token
+        self.suffix_ids, self.position_of = _rank_suffixes(self.text, np.repeat(stops, lengths + 1), self.longest)
+        self._interned: WeakValueDictionary[bytes, Tails] = WeakValueDictionary()
+        self.whole = Tails(self, stops - lengths)  # between two tokens, any whole token may come
+
+    def intern(self, positions: Ints) -> Tails:
+        key = self.suffix_ids[positions].tobytes()
+        tails = self._interned.get(key)
+        if tails is None:
+            tails = self._interned[key] = Tails(self, positions)
+        return tails
+
+    def of_suffixes(self, suffix_ids: Ints) -> Tails:
+        return self.intern(self.position_of[suffix_ids])
+
+
+def _rank_suffixes(text: np.ndarray, stops: Ints, longest: int) -> tuple[Ints, Ints]:
+    """Each position's suffix id and a position for each id, by prefix doubling from the first seven bytes."""
+    here = np.arange(len(text))
+    keys = np.zeros(len(text), np.int64)
+    for offset in range(7):
+        keys = keys << 9 | (text[np.minimum(here + offset, stops)] + 1)
+    ranks, compared = np.unique(keys, return_inverse=True)[1], 7
+    while compared < longest:
+        ranks = np.unique(ranks << 31 | ranks[np.minimum(here + compared, stops)], return_inverse=True)[1]
+        compared *= 2
+    position_of = np.empty(ranks.max(initial=0) + 1, np.int32)
+    position_of[ranks] = here
+    return ranks.astype(np.int32), position_of

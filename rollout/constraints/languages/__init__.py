@@ -1,0 +1,1 @@
+"""Regular languages: patterns, automata over characters, and their spellings in bytes."""

@@ -1,0 +1,121 @@
+"""Tool calls in the formats that chat models are trained on."""
+
+from __future__ import annotations
+
+import inspect
+import json
+from collections.abc import Callable, Iterable
+from typing import Any, Literal
+
+from rollout.constraints.base import Constraint, Context
+from rollout.constraints.basic import JsonSchema
+from rollout.constraints.composition import Until, containing
+from rollout.constraints.languages.determinise import determinise
+from rollout.constraints.languages.spelling import ALL_BYTES, spell
+from rollout.constraints.languages.syntax import parse
+from rollout.constraints.terms import EMPTY, NOTHING, UNBOUNDED, Term, alt, repeat, seq, span, text
+from rollout.errors import ConstraintError
+
+_OPEN, _CLOSE, _PYTHON_TAG = "<tool_call>", "</tool_call>", "<|python_tag|>"
+
+
+def tool_definition(tool: dict[str, Any] | Callable[..., Any]) -> dict[str, Any]:
+    """An OpenAI-style definition, as chat templates take it, from a definition or a typed function."""
+    if callable(tool):
+        from pydantic import PydanticUserError, TypeAdapter
+
+        try:
+            parameters = TypeAdapter(tool).json_schema()
+        except PydanticUserError as error:
+            raise ConstraintError(f"the signature of {tool!r} has no JSON Schema: {error}") from None
+        if parameters.get("type") != "object":
+            raise ConstraintError(f"{tool!r} must take all of its arguments by name")
+        function = {"name": tool.__name__, "description": inspect.getdoc(tool) or "", "parameters": parameters}
+    else:
+        function = tool.get("function", tool) if isinstance(tool, dict) else None
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"]:
+            raise ConstraintError(f"a tool is a function or a definition with a name, not {tool!r:.80}")
+    return {"type": "function", "function": function}
+
+
+class ToolCalls(Constraint):
+    """Calls to the given tools.
+
+    `choice` is "required", "auto" (plain text is valid too), or the name of the one tool to call.
+    With `parallel`, a completion may hold several calls.
+    """
+
+    kind = "tool_calls"
+
+    def __init__(
+        self,
+        tools: Iterable[dict[str, Any] | Callable[..., Any]],
+        *,
+        choice: str | dict[str, Any] = "required",
+        parallel: bool = False,
+        format: Literal["hermes", "llama3", "json"] = "hermes",
+        exact_length: bool = False,
+    ) -> None:
+        self.tools = [tool_definition(tool) for tool in tools]
+        functions = {tool["function"]["name"]: tool["function"] for tool in self.tools}
+        if not functions or len(functions) < len(self.tools):
+            raise ConstraintError("ToolCalls needs at least one tool, and no two of the same name")
+        if format not in ("hermes", "llama3", "json"):
+            raise ConstraintError(f"format is 'hermes', 'llama3' or 'json', not {format!r}")
+        if choice not in ("auto", "required"):
+            name = tool_definition(choice)["function"]["name"] if isinstance(choice, dict) else choice
+            if name not in functions:
+                raise ConstraintError(f"choice is 'auto', 'required' or one of {list(functions)}, not {name!r}")
+            functions = {name: functions[name]}
+        self._schemas = {name: _arguments_schema(function) for name, function in functions.items()}
+        self._optional, self.parallel, self.format = choice == "auto", parallel, format
+        self._key = "parameters" if format == "llama3" else "arguments"
+        super().__init__(exact_length, tools=self.tools, choice=choice, parallel=parallel, format=format)
+
+    def term(self, context: Context, follow: frozenset[int]) -> Term:
+        named = []
+        for name, schema in self._schemas.items():
+            try:
+                arguments = schema.term(context, ALL_BYTES)
+            except ConstraintError as error:
+                raise ConstraintError(f"tool {name!r}: {error}") from None
+            heading = f'{json.dumps(name, ensure_ascii=False)[1:]}, "{self._key}": '
+            named.append(seq(text(heading, before=' "'), arguments, text("}")))
+        call = seq(text('{"name": "'), alt(named))
+
+        def further(*parts: Term) -> Term:
+            return repeat(seq(*parts), 0, UNBOUNDED if self.parallel else 0)
+
+        if self.format == "hermes":
+            opening, body = context.literal(_OPEN), seq(text("\n"), call, text("\n"), context.literal(_CLOSE))
+            before = Until(_OPEN).term(context, frozenset(b"\n")) if self._optional else opening
+            calls, plain = seq(before, body, further(text("\n"), opening, body)), ~containing(_OPEN)
+        elif self.format == "llama3":
+            tag = context.literal(_PYTHON_TAG) if _PYTHON_TAG in context.vocabulary.special_tokens else NOTHING
+            calls = seq(alt([EMPTY, tag]), call, further(text("; "), call))
+            plain = determinise(parse(r"(?s)(?!\s*\{).*")) - containing(_PYTHON_TAG)
+        else:
+            calls = seq(text("["), call, further(text(", "), call), text("]")) if self.parallel else call
+            plain = determinise(parse(r"(?s)(?!\s*[{\[]).*"))
+        return alt([calls, span(spell(plain, follow=follow))]) if self._optional else calls
+
+    def parse(self, completion: str) -> tuple[str, list[dict[str, Any]]]:
+        """A valid completion's plain text, and its calls as {"name": ..., "arguments": ...}."""
+        if self.format == "hermes":
+            start = completion.find(_OPEN)
+        else:
+            start = 0 if completion.startswith(("{", _PYTHON_TAG) if self.format == "llama3" else ("{", "[")) else -1
+        if start < 0:
+            return completion, []
+        calls, at = [], start
+        while (at := completion.find("{", at)) >= 0:
+            call, at = json.JSONDecoder().raw_decode(completion, at)
+            calls.append({"name": call["name"], "arguments": call[self._key]})
+        return completion[:start], calls
+
+
+def _arguments_schema(function: dict[str, Any]) -> JsonSchema:
+    schema = function.get("parameters") or {}
+    if not isinstance(schema, dict):
+        raise ConstraintError(f"tool {function['name']!r}: its parameters must be a JSON Schema object")
+    return JsonSchema({"type": "object", **schema, "properties": schema.get("properties", {})}, extra_keys=False)

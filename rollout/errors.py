@@ -1,0 +1,29 @@
+"""The errors that callers are expected to catch."""
+
+
+class RolloutError(Exception):
+    """Base of every error that this package raises on purpose."""
+
+
+class ConstraintError(RolloutError, ValueError):
+    """A constraint is malformed, unsupported or unsatisfiable, or a token breaks it."""
+
+
+class BudgetError(RolloutError, ValueError):
+    """No valid completion fits the budget, or the budget does not fit the model."""
+
+
+class ModelError(RolloutError, ValueError):
+    """A model, its tokenizer or a set of weights cannot be served exactly."""
+
+
+class InputError(RolloutError, ValueError):
+    """A task, a setting or a file is wrong."""
+
+
+class RewardError(RolloutError):
+    """A reward function raised, or returned something other than one number per completion."""
+
+
+class TrieFullError(RolloutError):
+    """A trajectory does not fit under the trie's size cap, even with all unpinned data evicted."""
