@@ -1,0 +1,69 @@
+"""Rollouts that are valid, finish within their budget, and carry exact logprobs."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rollout.constraints import (
+        Choice,
+        Constraint,
+        FreeText,
+        JsonSchema,
+        Regex,
+        Sequence,
+        StateMachine,
+        ThinkThenAnswer,
+        ToolCalls,
+        Until,
+        Vocabulary,
+    )
+    from rollout.errors import BudgetError, ConstraintError, InputError, ModelError, RolloutError, TrieFullError
+    from rollout.logits_processor import ReachabilityLogitsProcessor
+    from rollout.manager import RolloutManager
+    from rollout.runs import read_run
+    from rollout.trie import TrajectoryTrie
+    from rollout.types import Result, Source, Task, Trajectory
+
+__all__ = [
+    "BudgetError",
+    "Choice",
+    "Constraint",
+    "ConstraintError",
+    "FreeText",
+    "InputError",
+    "JsonSchema",
+    "ModelError",
+    "ReachabilityLogitsProcessor",
+    "Regex",
+    "Result",
+    "RolloutError",
+    "RolloutManager",
+    "Sequence",
+    "Source",
+    "StateMachine",
+    "Task",
+    "ThinkThenAnswer",
+    "ToolCalls",
+    "Trajectory",
+    "TrajectoryTrie",
+    "TrieFullError",
+    "Until",
+    "Vocabulary",
+    "read_run",
+]
+
+# The lightest first: a name loads no heavier library than it needs, and the command line starts at once.
+_MODULES = ("errors", "types", "trie", "constraints", "manager", "runs", "logits_processor")
+
+
+def __getattr__(name: str) -> Any:
+    for module in _MODULES if name in __all__ else ():
+        value = getattr(import_module(f"rollout.{module}"), name, None)
+        if getattr(value, "__module__", "").startswith("rollout."):
+            globals()[name] = value
+            return value
+    raise AttributeError(f"module 'rollout' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

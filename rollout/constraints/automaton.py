@@ -122,7 +122,9 @@ class Cursor:
         if target is None:
             target = automaton._step(state, token_id)
         remaining = self.remaining - 1
-        self.mask = target.loose if remaining > target.worst and not automaton._exact else automaton._mask(target, remaining)
+        self.mask = (
+            target.loose if remaining > target.worst and not automaton._exact else automaton._mask(target, remaining)
+        )
         if mask is not state.loose:
             self._squeezes = (state, self.remaining, self._squeezes)
         if token_id in automaton._index.unfinished_ids:

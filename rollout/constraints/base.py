@@ -98,7 +98,7 @@ class Constraint(ABC):
     @cached_property
     def _arguments(self) -> dict[str, Any]:
         """A private copy, which the caller's later changes to a schema cannot reach."""
-        return json.loads(self._json)  # type: ignore[no-any-return]
+        return json.loads(self._json)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Constraint) and self._json == other._json

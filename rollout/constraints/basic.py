@@ -106,10 +106,11 @@ def parse_schema(schema: Any) -> Any:
             raise ConstraintError(f"the schema is not valid JSON: {error}") from None
     if not isinstance(schema, dict | bool):
         raise ConstraintError(f"a schema is an object, a boolean or a pydantic model, not {schema!r:.80}")
-    level, count = [schema], 0
+    level: list[Any] = [schema] if isinstance(schema, dict) else []
+    count = 0
     for _ in range(MAX_SCHEMA_NESTING):
-        children = (item for node in level for item in (node.values() if isinstance(node, dict) else node or ()))
-        level = [item for item in children if isinstance(item, dict | list)] if schema is not True else []
+        children = (item for node in level for item in (node.values() if isinstance(node, dict) else node))
+        level = [item for item in children if isinstance(item, dict | list)]
         count += len(level)
         if not level:
             return schema

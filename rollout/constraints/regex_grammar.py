@@ -82,7 +82,9 @@ def _kind(node: Node) -> str:
     for part in walk(node):
         if isinstance(part, Loop) and (part.most or part.least) > _MAX_UNROLLED:
             return "structured"
-        if isinstance(part, Concat) and any(all(map(_is_literal, part.parts[i : i + 2])) for i in range(len(part.parts) - 1)):
+        if isinstance(part, Concat) and any(
+            all(map(_is_literal, part.parts[i : i + 2])) for i in range(len(part.parts) - 1)
+        ):
             return "structured"
     return "small"
 

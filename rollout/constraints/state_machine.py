@@ -36,9 +36,10 @@ class StateMachine(Constraint):
         exact_length: bool = False,
     ) -> None:
         try:
+            triples: Any = transitions
             if isinstance(transitions, Mapping):
-                transitions = [(source, *edge) for source, edges in transitions.items() for edge in edges.items()]
-            edges = [(_name(source), _label(label), _name(target)) for source, label, target in transitions]
+                triples = [(state, *edge) for state, leaving in transitions.items() for edge in leaving.items()]
+            edges = [(_name(source), _label(label), _name(target)) for source, label, target in triples]
         except ConstraintError:
             raise
         except (AttributeError, TypeError, ValueError):

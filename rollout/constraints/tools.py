@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import json
 from collections.abc import Callable, Iterable
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from rollout.constraints.base import Constraint, Context
 from rollout.constraints.basic import JsonSchema
@@ -25,7 +25,7 @@ def tool_definition(tool: dict[str, Any] | Callable[..., Any]) -> dict[str, Any]
         from pydantic import PydanticUserError, TypeAdapter
 
         try:
-            parameters = TypeAdapter(tool).json_schema()
+            parameters = TypeAdapter(cast(Any, tool)).json_schema()
         except PydanticUserError as error:
             raise ConstraintError(f"the signature of {tool!r} has no JSON Schema: {error}") from None
         if parameters.get("type") != "object":

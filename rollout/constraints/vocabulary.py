@@ -114,7 +114,7 @@ class _Reading:
         for piece, i in pieces.items():
             if i not in special:
                 self.tokens[i] = spell(piece, i in added)
-        self.ends = {tokenizer.eos_token_id, _turn_closer(tokenizer, self.special_tokens)} - {None}
+        self.ends: set[Any] = {tokenizer.eos_token_id, _turn_closer(tokenizer, self.special_tokens)} - {None}
         self.made: dict[tuple[frozenset[int], int], Vocabulary] = {}
 
     def vocabulary(self, more_ends: Iterable[int], size: int | None) -> Vocabulary:

@@ -43,7 +43,9 @@ class ExactLengths:
             for atom in state.atoms:
                 offer, successors = self._machine.offers.of(atom), self._successors(atom)
                 fitting = {thread for _, thread in successors.distinct if self.fits(thread, remaining - 1)}
-                tokens |= {t for t, led in zip(offer.tokens, successors.listed, strict=True) if fitting.intersection(led)}
+                tokens |= {
+                    t for t, led in zip(offer.tokens, successors.listed, strict=True) if fitting.intersection(led)
+                }
                 if offer.bulk:
                     wanted = bytes(not fitting.isdisjoint(led) for led in successors.bulk)
                     selections.append(Selection(offer.bulk.scan.classes[0], wanted, offer.bulk.without))
@@ -88,4 +90,4 @@ class ExactLengths:
             distances = {thread: machine.distances.of(thread) for led in listed + bulk for thread in led}
             distinct = sorted(((distance, thread) for thread, distance in distances.items()), key=lambda pair: pair[0])
             atom.successors = _Successors(listed, bulk, distinct)
-        return atom.successors  # type: ignore[no-any-return]
+        return atom.successors

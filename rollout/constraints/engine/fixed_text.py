@@ -77,7 +77,7 @@ class FixedText:
         label = bisect_left(tokens, data)
         if label == len(tokens) or tokens[label] != data:
             return []
-        return self._table.token_ids[label : bisect_right(tokens, data, label)].tolist()  # type: ignore[no-any-return]
+        return self._table.token_ids[label : bisect_right(tokens, data, label)].tolist()
 
     def outcomes(self, text: Text, tails: Tails) -> Outcomes:
         whole = self._table.whole

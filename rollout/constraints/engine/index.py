@@ -21,9 +21,7 @@ from rollout.constraints.vocabulary import Vocabulary
 MAX_CACHED_AUTOMATA = 256
 
 # An unfinished UTF-8 sequence or JSON escape at the end of a token.
-_UNFINISHED = re.compile(
-    rb"(?:[\xc0-\xff]|[\xe0-\xff][\x80-\xbf]|[\xf0-\xff][\x80-\xbf]{2}|\\|\\u[0-9a-fA-F]{0,3})\Z"
-)
+_UNFINISHED = re.compile(rb"(?:[\xc0-\xff]|[\xe0-\xff][\x80-\xbf]|[\xf0-\xff][\x80-\xbf]{2}|\\|\\u[0-9a-fA-F]{0,3})\Z")
 _creation = threading.Lock()
 
 
@@ -33,7 +31,7 @@ class Index:
         with _creation:
             if vocabulary.index is None:
                 vocabulary.index = Index(vocabulary)
-            return vocabulary.index  # type: ignore[no-any-return]
+            return vocabulary.index
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary

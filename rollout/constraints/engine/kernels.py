@@ -108,7 +108,9 @@ def scan(text: Array, suffix_ids: Array, trie: Arrays, dfa: Arrays, start: int, 
 
 
 @njit(cache=True, nogil=True)
-def scan_all(text: Array, suffix_ids: Array, trie: Arrays, dfa: Arrays, space: Arrays, limit: int) -> tuple[Array, Array]:
+def scan_all(
+    text: Array, suffix_ids: Array, trie: Arrays, dfa: Arrays, space: Arrays, limit: int
+) -> tuple[Array, Array]:
     """The distinct moves from every state, and where each state's begin. No offsets if the work passes `limit`."""
     offsets, found = np.zeros(len(dfa[0]) + 1, np.int64), np.empty(1024, np.int64)
     for state in range(len(dfa[0])):
@@ -175,9 +177,9 @@ def _cost(table: Array, rows: int, exits: Array, target: int, count: int, least:
     if count > most:
         return FAR
     if target >= table.shape[1]:
-        return exits[target - table.shape[1]] if count >= least else FAR  # type: ignore[no-any-return]
+        return exits[target - table.shape[1]] if count >= least else FAR
     row = count if count < least else least + 1 + most - count
-    return table[row if row < rows else least, target]  # type: ignore[no-any-return]
+    return table[row if row < rows else least, target]
 
 
 @njit(cache=True)

@@ -66,7 +66,7 @@ class Scan(Moves, Grouping):
 
     @cached_property
     def sizes(self) -> list[int]:
-        return np.bincount(self.groups).tolist()  # type: ignore[no-any-return]
+        return np.bincount(self.groups).tolist()
 
     def groups_of(self, labels: list[int]) -> list[int]:
         """The group of each label, or -1, in a lexeme where no string has two moves."""
@@ -74,7 +74,7 @@ class Scan(Moves, Grouping):
             return [-1] * len(labels)
         wanted = np.array(labels, np.int32)
         found = np.minimum(self.labels.searchsorted(wanted), len(self.labels) - 1)
-        return np.where(self.labels[found] == wanted, self.groups[found], -1).tolist()  # type: ignore[no-any-return]
+        return np.where(self.labels[found] == wanted, self.groups[found], -1).tolist()
 
 
 class Scanner:

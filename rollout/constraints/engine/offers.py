@@ -85,9 +85,9 @@ class Offers:
             if len(live := costs[costs < FAR]):
                 offer.bulk = Bulk(scan, costs, tokens.tobytes(), int(live.min()), int(live.max()))
         else:
-            live = costs[scan.groups] < FAR
-            offer.tokens += self._token_ids[scan.labels[live]].tolist()
-            offer.costs += costs[scan.groups[live]].tolist()
+            open_ = costs[scan.groups] < FAR
+            offer.tokens += self._token_ids[scan.labels[open_]].tolist()
+            offer.costs += costs[scan.groups[open_]].tolist()
 
     def _prices(self, thread: Thread, tails: Tails) -> Ints | None:
         """The distance left after each of the tails, or None if all are dead ends."""
@@ -104,7 +104,7 @@ class Offers:
                     if inner is not None:
                         np.minimum(costs, np.maximum(inner, self._distances.of(atom, tails) - 1), out=costs)
             thread.prices[tails] = costs if costs.min() < FAR else None
-        return thread.prices[tails]  # type: ignore[no-any-return]
+        return thread.prices[tails]
 
     def _price_text(self, costs: Ints, text: Text, then: Thread, tails: Tails) -> None:
         for at, start, stop, longer in tails.along(text.data, text.at):

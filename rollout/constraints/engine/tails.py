@@ -38,7 +38,8 @@ class Tails:
     @cached_property
     def trie(self) -> tuple[Ints, Ints, Ints]:
         """The positions, each string's common prefix with the one before, and the next string with a shorter one."""
-        return self.positions, *kernels.common_prefixes(self.table.text, self.positions)
+        shared, skip = kernels.common_prefixes(self.table.text, self.positions)
+        return self.positions, shared, skip
 
     def after(self, byte: int) -> Branch | None:
         if byte not in self._branches:

@@ -117,7 +117,9 @@ class Threads:
                     inside, ends = run(head.span, data, at)
                     stack += [(self.push(head.then(head.spelled + data[at:end]), atom.then), end) for end in ends]
                     if inside:
-                        reached.add(self.push(Capture(inside, head.then, head.plan, head.spelled + data[at:]), atom.then))
+                        reached.add(
+                            self.push(Capture(inside, head.then, head.plan, head.spelled + data[at:]), atom.then)
+                        )
                 elif type(head) is Tokens and spell:
                     stack += [(self.push(Text(spell(token)), atom.then), at) for token in head.ids]
         return reached
@@ -141,7 +143,7 @@ def run(span: Span, data: bytes, start: int) -> tuple[Span | None, list[int]]:
     """What is left of the span after `data[start:]`, if anything, and the offsets at which it can end."""
     dfa, least, most = span.lexeme
     table, columns, accepting, whole, continues = dfa.views
-    state, count, ends = span.state, span.used, []
+    state, count, ends = span.state, span.used, list[int]()
     for at in range(start, len(data)):
         state = table[state, columns[data[at]]]
         if state < 0:

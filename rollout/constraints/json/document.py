@@ -23,7 +23,8 @@ class Node:
     def __init__(self, schema: Any, pointer: str, draft: int, resolver: Any, nodes: dict[int, Node]) -> None:
         if not isinstance(schema, dict | bool):
             raise ConstraintError(f"the schema at {pointer} must be an object or a boolean, not {schema!r:.60}")
-        self.schema, self.pointer, self.draft = schema, pointer, draft
+        self.schema: Any = schema
+        self.pointer, self.draft = pointer, draft
         self._resolver, self._nodes = resolver, nodes
         if draft == 3:
             raise self.error("$schema", "draft 3 is not supported")
@@ -69,7 +70,9 @@ class Node:
         except Unresolvable:
             raise self.error(keyword, f"{reference!r} is not in this document, and nothing is fetched") from None
         except (AttributeError, TypeError, ValueError) as error:
-            raise self.error(keyword, f"{reference!r} cannot be followed through a malformed schema ({error})") from None
+            raise self.error(
+                keyword, f"{reference!r} cannot be followed through a malformed schema ({error})"
+            ) from None
         return self._node(found.contents, unquote(reference), _draft(found.contents, self.draft), found.resolver)
 
     def made_up(self, schema: Any) -> Node:

@@ -97,7 +97,7 @@ class _Writer:
 
     def _options(self, shape: Shape, depth: int) -> list[Term]:
         types = shape.types
-        constants = [None, True, False] if shape.values is None else list(shape.values.values())
+        constants: list[Any] = [None, True, False] if shape.values is None else list(shape.values.values())
         options: list[Term] = [
             Text(self.layout.dumps(int(v) if type_of(v) == "integer" and abs(v) < 2**53 else v, depth))
             for v in constants
@@ -150,7 +150,9 @@ class _Writer:
                 return alt([empty, seq(opening, _QUOTE, run.term)])
             if least > 1:
                 raise ConstraintError(self._note("uniqueItems", "two or more items are supported only for strings"))
-            self.logic.narrowed[self._note("uniqueItems", "at most one item is generated, unless they are strings")] = None
+            self.logic.narrowed[self._note("uniqueItems", "at most one item is generated, unless they are strings")] = (
+                None
+            )
             most = 1
         if not most:
             return empty
@@ -160,7 +162,9 @@ class _Writer:
         further = seq(comma, self.value(shape.items[-1], depth + 1)) if most > listed else NOTHING
         rest = seq(repeat(further, max(least - listed, 0), most - listed * (most < UNBOUNDED)), close)
         for index in range(listed - 1, 0, -1):
-            rest = alt([seq(comma, self.value(shape.item(index), depth + 1), rest), close if index >= least else NOTHING])
+            rest = alt(
+                [seq(comma, self.value(shape.item(index), depth + 1), rest), close if index >= least else NOTHING]
+            )
         return alt([empty, seq(opening, self.value(shape.item(0), depth + 1), rest)])
 
     def _counted_items(self, shape: Shape, most: int, comma: Text, close: Text, depth: int) -> Term:
@@ -188,7 +192,9 @@ class _Writer:
                     rules = joined(rules, count.hit if hit else count.miss if bounded else ())
                     after.append(tally + hit)
                 else:
-                    enough = index + 1 >= shape.min_items and all(t >= c.least for t, c in zip(after, counts, strict=True))
+                    enough = index + 1 >= shape.min_items and all(
+                        t >= c.least for t, c in zip(after, counts, strict=True)
+                    )
                     more = seq(comma, item_at(min(index + 1, last), tuple(after))) if index + 1 < most else NOTHING
                     options.append(seq(self.value(rules, depth + 1), alt([more, close if enough else NOTHING])))
             self._nodes.pop()
@@ -243,7 +249,9 @@ class _Writer:
         ]
         may_close = True
         for member, needed in reversed(members):
-            after = [alt([seq(separator, pick[n]), close if may_close and n >= least else NOTHING]) for n in range(top + 1)]
+            after = [
+                alt([seq(separator, pick[n]), close if may_close and n >= least else NOTHING]) for n in range(top + 1)
+            ]
             pick = [
                 alt([seq(member, after[min(n + 1, top)]) if n < most else NOTHING, NOTHING if needed else pick[n]])
                 for n in range(top + 1)

@@ -130,7 +130,9 @@ def _size(kind: str, field: str, lower: bool) -> Keyword:
 
 
 def _multiple_of(node: Node, value: float, mode: Mode) -> list[Shape]:
-    return [only(*NUMBERS, not_steps=(value,)) if mode is FAILS else Shape(steps=(value,)) if mode is Mode.HOLDS else ANY]
+    return [
+        only(*NUMBERS, not_steps=(value,)) if mode is FAILS else Shape(steps=(value,)) if mode is Mode.HOLDS else ANY
+    ]
 
 
 @lru_cache(maxsize=1024)
@@ -216,7 +218,9 @@ def _required(node: Node, value: list[str], mode: Mode) -> list[Shape]:
 
 def _pattern_properties(node: Node, value: dict[str, Any], mode: Mode) -> list[Shape]:
     found = [
-        KeyRule(_searching(pattern, mode is not Mode.HOLDS), frozenset(), rules(node, mode, "patternProperties", pattern))
+        KeyRule(
+            _searching(pattern, mode is not Mode.HOLDS), frozenset(), rules(node, mode, "patternProperties", pattern)
+        )
         for pattern in value
     ]
     if mode is FAILS:

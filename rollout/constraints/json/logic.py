@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from rollout.constraints.json import keywords, numbers
@@ -119,7 +120,9 @@ class Logic:
             return [ANY] if node.schema != (mode is FAILS) else []
         names = self._keywords(node, mode)
         if mode is FAILS:
-            ways = [shape for name in sorted(names, key=_RANKS.__getitem__) for shape in self._keyword(node, name, mode)]
+            ways = [
+                shape for name in sorted(names, key=_RANKS.__getitem__) for shape in self._keyword(node, name, mode)
+            ]
             return [shape.undeclared() for shape in ways if shape.types]
         found = [ANY]
         for name in sorted(names, key=lambda name: (name.startswith("unevaluated"), name in _LAST, name == "oneOf")):
@@ -139,7 +142,9 @@ class Logic:
             except ConstraintError as error:
                 if "attern" not in name or str(error).startswith(("the schema at", '"')):
                     raise
-                raise node.error(name, f"{value if name == 'pattern' else list(value)!r:.80} is refused: {error}") from None
+                raise node.error(
+                    name, f"{value if name == 'pattern' else list(value)!r:.80} is refused: {error}"
+                ) from None
         if name in _REFERENCES:
             if name != "$ref" and not self._static:
                 raise node.error(name, "it is not supported in a document with several dynamic anchors")
@@ -247,10 +252,8 @@ class Logic:
             return True
         if (rules, depth) not in self._possible:
             self._possible[rules, depth] = True
-            try:
+            with suppress(_CircularError, TooLargeError):  # not decided yet, or not at all
                 self._possible[rules, depth] = any(self._inhabited(shape, depth - 1) for shape in self.shapes(rules))
-            except (_CircularError, TooLargeError):  # not decided yet, or not at all
-                pass
         return self._possible[rules, depth]
 
     def satisfies(self, rules: Rules, value: Any) -> bool:

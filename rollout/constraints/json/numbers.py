@@ -52,7 +52,9 @@ def number_dfa(shape: Shape) -> Dfa:
     holes = sorted(n for n in set(shape.not_numbers) if shape.low <= (n, False) and (n, True) <= shape.high)
     cuts = [shape.low, *[(hole, after) for hole in holes for after in (False, True)], shape.high]
     ranges = list(pairwise(cuts))[::2]
-    return reduce(Dfa.__or__, [_range(low, high, whole, fractions, shape.steps, shape.not_steps) for low, high in ranges])
+    return reduce(
+        Dfa.__or__, [_range(low, high, whole, fractions, shape.steps, shape.not_steps) for low, high in ranges]
+    )
 
 
 @lru_cache(maxsize=1024)
@@ -124,7 +126,7 @@ def _one_side(bound: Fraction, side: int) -> Dfa:
     """The plain decimals that are at least (side 1) or at most (side -1) the bound."""
     head, _, tail = _digits(abs(bound)).partition(".")
     # A state is (sign, after the point, digits read there, how they compare with the bound's).
-    State = tuple[int, bool, int, int]  # noqa: N806
+    State = tuple[int, bool, int, int]
 
     def compared(state: State) -> int:
         _, pointed, read, order = state
@@ -187,7 +189,7 @@ def _divisible(step: Fraction) -> Dfa:
     while not places and modulus % 10 == 0 and modulus > 100:  # trailing zeros need no remainders
         modulus, zeros = modulus // 10, zeros + 1
     # A state is (decimals read or -1, the remainder without the last zeros, how many those are).
-    State = tuple[int, int, int]  # noqa: N806
+    State = tuple[int, int, int]
 
     def move(state: State, symbol: str) -> State | None:
         read, rest, held = state
@@ -197,7 +199,11 @@ def _divisible(step: Fraction) -> Dfa:
             return state if symbol == "0" else None
         if symbol == "0" and held < zeros:
             return (read, rest, held + 1)
-        return (read + (read >= 0), (rest * 10 ** (1 if symbol == "0" else held + 1) + int(symbol)) % modulus, held * (symbol == "0"))
+        return (
+            read + (read >= 0),
+            (rest * 10 ** (1 if symbol == "0" else held + 1) + int(symbol)) % modulus,
+            held * (symbol == "0"),
+        )
 
     def accepts(state: State) -> bool:
         read, rest, held = state

@@ -131,7 +131,7 @@ _COMBINE = [_SPECIAL.get(field, joined) for field in Shape._fields]
 def intersect(left: Shape, right: Shape) -> Shape:
     if left is ANY or right is ANY:
         return right if left is ANY else left
-    fields = zip(left, right, ANY, _COMBINE, strict=True)
+    fields: Any = zip(left, right, ANY, _COMBINE, strict=True)
     return Shape(*[a if b is default else b if a is default else combine(a, b) for a, b, default, combine in fields])
 
 

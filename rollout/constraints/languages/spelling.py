@@ -30,7 +30,7 @@ class ByteDfa:
     ) -> None:
         self.table, self.columns, self.accepting = table, columns, accepting
         self.whole = whole  # 1 for a state between characters, 0 for one inside a character
-        self.continues = (table >= 0).any(axis=1)
+        self.continues: NDArray[np.bool_] = np.asarray((table >= 0).any(axis=1))
         self.follow = np.zeros(256, np.bool_)  # the bytes that may come after a word
         self.follow[list(follow)] = True
 
@@ -119,7 +119,9 @@ class _DecoderBuilder:
             return -1
         if not depth:
             return self.leaf(base)
-        uniform = low <= base and stop <= high and bisect_right(self.starts, base) == bisect_right(self.starts, stop - 1)
+        uniform = (
+            low <= base and stop <= high and bisect_right(self.starts, base) == bisect_right(self.starts, stop - 1)
+        )
         key = (self.leaf(base), depth, digits) if uniform else (base, depth, digits, low, high)
         if key not in self.blocks:
             self.blocks[key] = self.state(self.digit_row(base, depth, digits, low, high))
@@ -134,8 +136,12 @@ class _DecoderBuilder:
         digits = tuple(bytes([0x80 + value]) for value in range(64))
         root = {byte: self.leaf(byte) for byte in range(0x80)}
         for lead in range(0xC2, 0xF5):
-            depth, first, low = (1, 0xC0, 0x80) if lead < 0xE0 else (2, 0xE0, 0x800) if lead < 0xF0 else (3, 0xF0, 0x10000)
-            root[lead] = self.block((lead - first) * 64**depth, depth, digits, low, 0xD800 if lead == 0xED else 0x110000)
+            depth, first, low = (
+                (1, 0xC0, 0x80) if lead < 0xE0 else (2, 0xE0, 0x800) if lead < 0xF0 else (3, 0xF0, 0x10000)
+            )
+            root[lead] = self.block(
+                (lead - first) * 64**depth, depth, digits, low, 0xD800 if lead == 0xED else 0x110000
+            )
         return root
 
     def escapes(self, canonical: bool) -> int:

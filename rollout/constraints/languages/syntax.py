@@ -76,9 +76,7 @@ _REFUSED = {
     "ATOMIC_GROUP": "an atomic group is not supported",
     "POSSESSIVE_REPEAT": "a possessive quantifier is not supported",
 }
-_ECMA_SPACE = charsets.union(
-    charsets.of("\t\n\v\f\r \xa0\u1680\u2028\u2029\u202f\u205f\u3000\ufeff"), (0x2000, 0x200B)
-)
+_ECMA_SPACE = charsets.union(charsets.of("\t\n\v\f\r \xa0\u1680\u2028\u2029\u202f\u205f\u3000\ufeff"), (0x2000, 0x200B))
 
 
 def parse(pattern: str, dialect: Dialect = Dialect.PYTHON) -> Node:
@@ -178,7 +176,9 @@ def _characters(code: Any, value: Any, flags: int, dialect: Dialect) -> CharSet:
 
 def _members(code: Any, value: Any, flags: int, ecmascript: bool) -> CharSet:
     if code.name == "ANY":
-        return ANY if flags & re.DOTALL else charsets.complement(charsets.of("\n\r\u2028\u2029" if ecmascript else "\n"))
+        return (
+            ANY if flags & re.DOTALL else charsets.complement(charsets.of("\n\r\u2028\u2029" if ecmascript else "\n"))
+        )
     if flags & re.IGNORECASE:
         return _ask_re(code, value, flags)
     match code.name:
@@ -192,7 +192,9 @@ def _members(code: Any, value: Any, flags: int, ecmascript: bool) -> CharSet:
             return charsets.complement(_ECMA_SPACE) if "NOT" in value.name else _ECMA_SPACE
         case "CATEGORY":
             return _ask_re(_parser.IN, ((code, value),), re.ASCII if ecmascript or flags & re.ASCII else re.UNICODE)
-    members = charsets.union(*(_members(*item, flags, ecmascript) for item in value if item[0].name != "NEGATE"))
+    members = charsets.union(
+        *(_members(kind, item, flags, ecmascript) for kind, item in value if kind.name != "NEGATE")
+    )
     return charsets.complement(members) if value[0][0].name == "NEGATE" else members
 
 

@@ -1,0 +1,187 @@
+"""Decodes many groups at once, each as a tree: the model runs once for each distinct prefix."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from rollout.backends import Request, Sample
+from rollout.backends.embedded.attention import Segment
+from rollout.backends.embedded.runners import Runner
+from rollout.backends.embedded.sampler import Draw, Row, Sampler
+from rollout.backends.embedded.slots import SharedPrompts, SlotPool, Slots
+from rollout.constraints import Cursor, Vocabulary
+
+
+@dataclass(eq=False)
+class _Group:
+    request: Request
+    start: Cursor
+    samples: dict[int, Sample] = field(default_factory=dict)
+    admitted: int = 0  # a group that is too large to run at once is admitted in parts
+
+
+@dataclass(eq=False, slots=True)
+class _Branch:
+    """The samples of a group that have been identical so far."""
+
+    group: _Group
+    members: list[int]
+    cursor: Cursor
+    tokens: list[int]  # the prompt too
+    slots: Slots  # for each position that the branch can reach; the first `fed` are assigned
+    fed: int
+    logprobs: list[float]
+    choices: list[int]
+
+    def push(self, token: int, logprob: float, choices: int) -> None:
+        self.cursor.advance(token)
+        self.tokens.append(token)
+        self.logprobs.append(logprob)
+        self.choices.append(choices)
+
+    def push_forced(self) -> None:
+        while (token := self.cursor.mask.forced) is not None:
+            self.push(token, 0.0, 0)
+
+    @property
+    def reserved(self) -> int:
+        """The most slots that it can still take."""
+        return len(self.tokens) - self.fed + len(self.members) * self.cursor.remaining
+
+
+class TreeDecoder:
+    """The state of one call. Admission reserves for the worst case, so nothing is ever preempted."""
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        runner: Runner,
+        sampler: Sampler,
+        slots: int,
+        max_samples: int,
+        max_step_tokens: int,
+    ) -> None:
+        self._vocabulary, self._runner, self._sampler, self._pool = vocabulary, runner, sampler, SlotPool(slots)
+        self._max_samples, self._max_step_tokens = max_samples, max_step_tokens
+        self._branches: list[_Branch] = []
+        self._waiting: _Group | None = None
+        self._finished: list[_Group] = []
+        self._prompts = SharedPrompts(self._pool)
+
+    def run(self, requests: Iterator[Request]) -> Iterator[tuple[Request, list[Sample]]]:
+        while True:
+            batch = self._schedule(requests)
+            if not batch and not self._finished:
+                return
+            if batch:
+                self._step(batch)
+            finished, self._finished = self._finished, []
+            for group in finished:
+                yield group.request, [group.samples[index] for index in range(len(group.samples))]
+
+    def _schedule(self, requests: Iterator[Request]) -> list[tuple[_Branch, Segment]]:
+        """Gives the step's tokens to the running branches, oldest first, and what is left to new prompts."""
+        batch, room = [], self._max_step_tokens
+        for branch in self._branches:
+            if room:
+                batch.append((branch, self._feed(branch, room)))
+                room -= len(batch[-1][1])
+        samples = reserved = None
+        while room and len(self._finished) < self._max_samples:
+            if self._waiting is None:
+                if (request := next(requests, None)) is None:
+                    break
+                self._waiting = _Group(request, request.constraint.compile(self._vocabulary).start(request.budget))
+            if samples is None or reserved is None:
+                samples = sum(len(branch.members) for branch in self._branches)
+                reserved = sum(branch.reserved for branch in self._branches)
+            admitted = self._admit(self._waiting, self._max_samples - samples, self._pool.available - reserved)
+            if admitted is None:
+                break
+            if not admitted.cursor.done:
+                batch.append((admitted, self._feed(admitted, room)))
+                room -= len(batch[-1][1])
+                samples, reserved = samples + len(admitted.members), reserved + admitted.reserved
+        return batch
+
+    def _admit(self, group: _Group, samples: int, slots: int) -> _Branch | None:
+        request = group.request
+        left = len(request.seeds) - group.admitted
+        shared = self._prompts.longest_prefix(request.prompt[:-1])  # the last token is run for its logits
+        count = min(left, samples, (slots - len(request.prompt) + len(shared)) // request.budget)
+        # A part costs the prompt again, so a group waits until it fits whole, unless it never can.
+        whole_fits = left <= self._max_samples and len(request.prompt) + left * request.budget <= self._pool.capacity
+        if count <= 0 or (count < left and whole_fits and self._branches):
+            return None
+        members = list(range(group.admitted, group.admitted + count))
+        path = np.empty(len(request.prompt) + request.budget, np.int32)
+        path[: len(shared)] = shared
+        self._pool.share(shared)
+        branch = _Branch(group, members, group.start.copy(), request.prompt.tolist(), path, len(shared), [], [])
+        group.admitted += count
+        if count == left:
+            self._waiting = None
+        self._branches += self._settle(branch)
+        return branch
+
+    def _feed(self, branch: _Branch, room: int) -> Segment:
+        start, stop = branch.fed, min(len(branch.tokens), branch.fed + room)
+        branch.slots[start:stop] = self._pool.take(stop - start)
+        branch.fed, group = stop, branch.group
+        prompt = group.request.prompt
+        if start < len(prompt) <= stop:
+            self._prompts.offer(id(group), prompt, branch.slots[: len(prompt)])
+        return Segment(branch.tokens, branch.slots, start, stop, id(group))
+
+    def _step(self, batch: list[tuple[_Branch, Segment]]) -> None:
+        ready = [index for index, (branch, _) in enumerate(batch) if branch.fed == len(branch.tokens)]
+        rows = []
+        for branch, _ in map(batch.__getitem__, ready):
+            request = branch.group.request
+            seeds = [request.seeds[member] for member in branch.members]
+            rows.append(Row(branch.cursor.mask, request.sampling, seeds, len(branch.logprobs)))
+        segments = [segment for _, segment in batch]
+        draws = self._sampler.draw(
+            rows, lambda wanted: self._runner.logits(segments, ready, wanted, self._pool.touched)
+        )
+        children = {
+            batch[index][0]: self._split(batch[index][0], drawn) for index, drawn in zip(ready, draws, strict=True)
+        }
+        self._branches = [child for branch in self._branches for child in children.get(branch, (branch,))]
+
+    def _split(self, branch: _Branch, draws: list[Draw]) -> list[_Branch]:
+        """One branch for each token that its members drew, less those that are finished."""
+        members: dict[Draw, list[int]] = {}
+        for member, draw in zip(branch.members, draws, strict=True):
+            members.setdefault(draw, []).append(member)
+        twins = [branch]
+        for _ in range(len(members) - 1):
+            self._pool.share(branch.slots[: branch.fed])
+            lists = {
+                name: getattr(branch, name).copy() for name in ("cursor", "tokens", "slots", "logprobs", "choices")
+            }
+            twins.append(replace(branch, **lists))
+        running = []
+        for twin, draw in zip(twins, members, strict=True):
+            twin.members = members[draw]
+            twin.push(*draw)
+            running += self._settle(twin)
+        return running
+
+    def _settle(self, branch: _Branch) -> list[_Branch]:
+        """Takes the forced tokens. Returns the branch unless that finishes it."""
+        branch.push_forced()
+        reason, group = branch.cursor.finish_reason, branch.group
+        if reason is None:
+            return [branch]
+        self._pool.release(branch.slots[: branch.fed])
+        sample = Sample(branch.tokens[len(group.request.prompt) :], branch.logprobs, branch.choices, reason)
+        group.samples.update(dict.fromkeys(branch.members, sample))
+        if len(group.samples) == group.admitted:
+            self._prompts.withdraw(id(group))
+        if len(group.samples) == len(group.request.seeds):
+            self._finished.append(group)
+        return []

@@ -1,0 +1,161 @@
+"""Two ways to get logits from a model: over a tree of cached keys and values, or by plain forward passes."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rollout.backends.embedded import attention, cpu_kernels
+from rollout.backends.embedded.attention import KeyValues, Segment, Step
+from rollout.backends.embedded.sampler import Wanted
+
+# In these, tokens meet only in the attention function, and positions come only from `position_ids`.
+# Each one is compared with a plain forward pass in the tests.
+TREE_MODEL_TYPES = frozenset(
+    """cohere gemma gemma2 gemma3_text gpt2 gpt_neox granite llama mistral mixtral olmo2 phi phi3 qwen2 qwen3
+    qwen3_moe smollm3 starcoder2""".split()  # noqa: SIM905
+)
+
+
+class UnsupportedError(Exception):
+    """The tree cannot serve this model exactly."""
+
+
+class Runner:
+    """Runs a twin of the model: the same tensors in other modules, which it is free to set up for sampling."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self.refresh()
+
+    def refresh(self) -> None:
+        tensors = [*self._model.parameters(), *self._model.buffers()]
+        self._signature = self._identities()
+        self.twin = copy.deepcopy(self._model, {id(tensor): tensor for tensor in tensors}).eval()
+
+    @contextmanager
+    def running(self, slots: int) -> Iterator[None]:
+        if self._signature != self._identities():  # the model was moved, converted or given new modules
+            self.refresh()
+        yield
+
+    def logits(self, segments: list[Segment], ready: list[int], wanted: list[Wanted], touched: int) -> list[Tensor]:
+        """Runs the segments. Row r of `wanted` is the last token of `segments[ready[r]]`."""
+        raise NotImplementedError
+
+    def _identities(self) -> list[int]:
+        return [id(tensor) for tensor in (*self._model.parameters(), *self._model.buffers())]
+
+
+class PlainRunner(Runner):
+    """Keeps nothing between steps, so it is exact for any causal model."""
+
+    def logits(self, segments: list[Segment], ready: list[int], wanted: list[Wanted], touched: int) -> list[Tensor]:
+        if not ready:
+            return []
+        rows = torch.stack([self.last_logits(segments[index].tokens) for index in ready])
+        return [rows[indices] if columns is None else rows[indices][:, columns] for indices, columns in wanted]
+
+    def last_logits(self, tokens: list[int]) -> Tensor:
+        options = {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(self.twin.forward).parameters else {}
+        ids = torch.tensor([tokens], device=self.twin.device)
+        logits: Tensor = self.twin(
+            input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, **options
+        ).logits
+        return logits[0, -1].clone()
+
+
+class _WantedHead(nn.Module):
+    """Stands in for the output layer, and computes only the wanted logits, in one flat row.
+
+    The model's own forward then scales or caps them as it does all logits.
+    """
+
+    def __init__(self, head: Any) -> None:
+        super().__init__()
+        self.head = head
+        self.wanted: list[tuple[Tensor, Tensor | None]] = []
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        head, parts = self.head, []
+        for rows, columns in self.wanted:
+            if columns is None or type(head) is not nn.Linear:
+                logits = head(hidden[0, rows])
+                parts.append(logits if columns is None else logits[:, columns])
+            else:
+                bias = None if head.bias is None else head.bias[columns]
+                parts.append(nn.functional.linear(hidden[0, rows], head.weight[columns], bias))
+        flat = [part.flatten() for part in parts] or [hidden.new_empty(0)]
+        return (torch.cat(flat) if len(flat) > 1 else flat[0])[None, None]
+
+
+class TreeRunner(Runner):
+    def __init__(self, model: Any) -> None:
+        config = model.config
+        if config.model_type not in TREE_MODEL_TYPES or getattr(config, "use_bidirectional_attention", False):
+            raise UnsupportedError(f"Tree decoding is not verified for {config.model_type} models")
+        self._store = KeyValues(0)
+        self._width = config.vocab_size
+        super().__init__(model)
+        self.bytes_per_token = self._probe()
+
+    def refresh(self) -> None:
+        super().refresh()
+        base = self.twin.get_base_model() if hasattr(self.twin, "get_base_model") else self.twin
+        base.set_attn_implementation(attention.NAME)
+        self._head = _WantedHead(base.get_output_embeddings())
+        base.set_output_embeddings(self._head)
+        self.use_kernel = base.device.type == "cpu" and base.dtype in cpu_kernels.DTYPES
+        self._device = base.device
+
+    @contextmanager
+    def running(self, slots: int) -> Iterator[None]:
+        with super().running(slots):
+            self._store = KeyValues(slots)
+            try:
+                yield
+            finally:
+                self._store = KeyValues(0)
+
+    def logits(self, segments: list[Segment], ready: list[int], wanted: list[Wanted], touched: int) -> list[Tensor]:
+        device = self._device
+        step = Step(segments, self._store, touched, device, self.use_kernel)
+        last = step.ends[ready] - 1
+        self._head.wanted = [
+            (torch.from_numpy(last[rows]).to(device), None if columns is None else torch.from_numpy(columns).to(device))
+            for rows, columns in wanted
+        ]
+        flat = self.twin(
+            input_ids=step.tokens[None], position_ids=step.positions[None], use_cache=False, tree_step=step
+        ).logits[0, 0]
+        shapes = [(len(rows), self._width if columns is None else len(columns)) for rows, columns in wanted]
+        parts = flat.split([height * width for height, width in shapes]) if wanted else ()
+        return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+
+    @torch.inference_mode()
+    def _probe(self) -> int:
+        """Checks a small forked tree against plain forward passes. Returns the bytes that a token's state takes."""
+        tokens = np.random.default_rng(0).integers(self._width, size=9).tolist()
+        trunk, fork = tokens[:7], tokens[:4] + tokens[7:]
+        first, second = np.arange(7, dtype=np.int32), np.array([0, 1, 2, 3, 7, 8], np.int32)
+        with self.running(len(tokens)):
+            try:
+                self.logits([Segment(trunk, first, 0, 4, 0)], [], [], 4)
+                segments = [Segment(trunk, first, 4, 7, 0), Segment(fork, second, 4, 6, 0)]
+                (found,) = self.logits(segments, [0, 1], [Wanted([0, 1], None)], len(tokens))
+            except (AttributeError, RuntimeError, TypeError, ValueError) as error:
+                raise UnsupportedError(f"Tree decoding fails on this model ({error})") from error
+            size = sum(store[0].nbytes for layer in self._store.layers for store in layer)
+        plain = PlainRunner(self._model)
+        expected = torch.stack([plain.last_logits(trunk), plain.last_logits(fork)]).float().log_softmax(-1)
+        gap = float((found.float().log_softmax(-1) - expected).std() / expected.std())
+        if not size or gap > (1e-3 if found.dtype == torch.float32 else 0.25):
+            raise UnsupportedError("Tree decoding disagrees with this model's plain forward pass")
+        return size

@@ -1,0 +1,97 @@
+"""Vectors of float32 for numba, which LLVM keeps in the widest registers that the machine has.
+
+A vector's width is the length of a tuple, because that is known when a function is compiled. Arrays hold float32,
+or bfloat16 as uint16, and are indexed as if flat.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, register_model
+
+_FLOAT, _INT = ir.FloatType(), ir.IntType(32)
+
+
+class Vector(types.Type):  # type: ignore[misc]
+    def __init__(self, width: int) -> None:
+        self.width = width
+        super().__init__(f"Vector({width})")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        super().__init__(manager, vector, ir.VectorType(_FLOAT, vector.width))
+
+
+def _pointer(context: Any, builder: Any, kind: Any, array: Any, offset: Any, width: int) -> Any:
+    first = builder.gep(context.make_array(kind)(context, builder, array).data, [offset])
+    return builder.bitcast(first, ir.VectorType(context.get_data_type(kind.dtype), width).as_pointer())
+
+
+def _all(value: int, width: int) -> Any:
+    return ir.Constant(ir.VectorType(_INT, width), [value] * width)
+
+
+@intrinsic
+def load(_: Any, array: Any, offset: Any, lanes: Any) -> Any:
+    width = len(lanes)
+
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        raw = builder.load(_pointer(context, builder, array, args[0], args[1], width), align=2)
+        if array.dtype == types.float32:
+            return raw
+        bits = builder.shl(builder.zext(raw, ir.VectorType(_INT, width)), _all(16, width))
+        return builder.bitcast(bits, ir.VectorType(_FLOAT, width))
+
+    return Vector(width)(array, types.intp, lanes), generate
+
+
+@intrinsic
+def store(_: Any, array: Any, offset: Any, vector: Any) -> Any:
+    width = vector.width
+
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> None:
+        value = args[2]
+        if array.dtype != types.float32:  # round to the nearest bfloat16, and to the even one on a tie
+            bits = builder.bitcast(value, ir.VectorType(_INT, width))
+            odd = builder.and_(builder.lshr(bits, _all(16, width)), _all(1, width))
+            rounded = builder.lshr(builder.add(builder.add(bits, _all(0x7FFF, width)), odd), _all(16, width))
+            rounded = builder.select(builder.fcmp_unordered("uno", value, value), _all(0x7FC0, width), rounded)
+            value = builder.trunc(rounded, ir.VectorType(ir.IntType(16), width))
+        builder.store(value, _pointer(context, builder, array, args[0], args[1], width), align=2)
+
+    return types.none(array, types.intp, vector), generate
+
+
+@intrinsic
+def spread(_: Any, scalar: Any, lanes: Any) -> Any:
+    """A vector with `scalar` in every lane."""
+
+    def generate(_context: Any, builder: Any, _: Any, args: Any) -> Any:
+        one = builder.insert_element(ir.Constant(ir.VectorType(_FLOAT, len(lanes)), None), args[0], _INT(0))
+        return builder.shuffle_vector(one, one, _all(0, len(lanes)))
+
+    return Vector(len(lanes))(types.float32, lanes), generate
+
+
+@intrinsic
+def multiply(_: Any, left: Any, right: Any) -> Any:
+    return left(left, right), lambda _context, builder, _, args: builder.fmul(*args, flags=["contract"])
+
+
+@intrinsic
+def add(_: Any, left: Any, right: Any) -> Any:
+    return left(left, right), lambda _context, builder, _, args: builder.fadd(*args, flags=["contract"])
+
+
+@intrinsic
+def total(_: Any, vector: Any) -> Any:
+    def generate(_context: Any, builder: Any, _: Any, args: Any) -> Any:
+        kind = ir.FunctionType(_FLOAT, [_FLOAT, args[0].type])
+        reduce = cgutils.get_or_insert_function(builder.module, kind, f"llvm.vector.reduce.fadd.v{vector.width}f32")
+        return builder.call(reduce, [_FLOAT(-0.0), args[0]], fastmath=["reassoc", "contract"])
+
+    return types.float32(vector), generate

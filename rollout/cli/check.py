@@ -1,0 +1,24 @@
+"""`rollout check`: what a constraint needs, for one model's tokenizer."""
+
+import json
+from typing import Any
+
+from rollout.cli.config import Config
+from rollout.errors import InputError
+
+
+def run(config: str | None, **flags: Any) -> None:
+    settings = Config.load(config, flags)
+    constraint = settings.default_constraint()
+    if constraint is None:
+        raise InputError("give --schema, --regex or --constraint, or a config that has one of them")
+    from transformers import AutoTokenizer
+
+    automaton = constraint.compile(AutoTokenizer.from_pretrained(settings.model, revision=settings.revision))
+    shortest = automaton.vocabulary.text(automaton.shortest())
+    print(f"least budget     {automaton.min_tokens} tokens, the end token included")
+    print(f"shortest output  {shortest if shortest and shortest.isprintable() else json.dumps(shortest)}")
+    for note in automaton.narrowed:
+        print(f"narrowed         {note}")
+    if "budget" in settings.model_fields_set:
+        automaton.start(settings.budget)

@@ -1,0 +1,323 @@
+"""The weight-versioned store of trajectories.
+
+Token ids are shared in a radix tree. Logprobs, loss masks and versions belong to each trajectory, because the same
+tokens have other logprobs under other weights, another budget or another role.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from rollout.errors import InputError, TrieFullError
+from rollout.radix import WIDTH, Node, RadixTree
+from rollout.types import NO_VERSION, is_count
+
+# Copies of one answer add no tokens, but each has its own values. So these are capped too, at this multiple of
+# `max_tokens`, with each trajectory counted as at least this many.
+_VALUES_PER_TOKEN = 16
+_INT32_LIMIT = 2**31
+
+
+class Stored(NamedTuple):
+    token_ids: NDArray[np.int64]
+    logprobs: NDArray[np.float32]
+    loss_mask: NDArray[np.int8]
+    versions: NDArray[np.int32]
+
+
+class Match(NamedTuple):
+    length: int
+    key: int | None  # a trajectory that starts with the matched tokens
+
+
+@dataclass(frozen=True)
+class TrieStats:
+    trajectories: int
+    pinned: int
+    nodes: int
+    tokens: int  # distinct ones, which `max_tokens` caps
+    total_tokens: int  # the trajectories' lengths added up
+    sharing: float  # total_tokens / tokens
+    hit_rate: float  # the share of the tokens given to `match` or `insert` that were there already
+    tokens_by_version: dict[int, int]  # sampled and forced tokens
+    evicted: int  # trajectories, so far
+    collected: int
+
+
+class _Record:
+    """A trajectory's own values. They are zero, and not stored, before position `start`."""
+
+    __slots__ = ("context", "length", "logprobs", "loss_mask", "node", "pins", "start", "version", "versions")
+    node: Node
+
+    def __init__(self, length: int, logprobs: ArrayLike, loss_mask: ArrayLike, version: Any, context: int | None):
+        values, mask = np.asarray(logprobs, np.float32), np.asarray(loss_mask)
+        if values.shape != (length,) or mask.shape != (length,):
+            raise InputError(
+                f"{length} token ids need as many logprobs and mask entries, not {values.shape} and {mask.shape}"
+            )
+        trained = mask.astype(np.bool_)
+        if mask.dtype != np.bool_ and np.count_nonzero(trained != mask):
+            raise InputError("loss_mask must hold only 0 and 1")
+        if np.count_nonzero(np.isfinite(values)) < length:
+            raise InputError("logprobs must be finite")
+        first_trained, first_value = _first(trained), _first(values != 0)
+        self.length, self.pins, self.start = length, 0, min(first_trained, first_value)
+        self.logprobs, self.loss_mask = values[self.start :].tobytes(), np.packbits(trained[self.start :]).tobytes()
+        self.context = first_trained if context is None else context
+        if context is not None and not (is_count(context, 0) and context <= first_trained):
+            raise InputError(
+                f"prompt_length {context!r} must lie between 0 and the first trained token, {first_trained}"
+            )
+        self.versions: bytes | None = None
+        if type(version) is not int and np.ndim(version):
+            version = self._take_versions(np.asarray(version), trained)
+        if not (type(version) is int or is_count(version, 0)) or not 0 <= version < _INT32_LIMIT:
+            raise InputError(f"a version is a whole number from 0, not {version!r}")
+        self.version = int(version)  # the oldest
+
+    def _take_versions(self, versions: NDArray[Any], trained: NDArray[np.bool_]) -> int:
+        if versions.shape != trained.shape or versions.dtype.kind not in "iu" or versions.max() >= _INT32_LIMIT:
+            raise InputError(f"versions must be {self.length} whole numbers")
+        generated = versions != NO_VERSION
+        if not generated.any() or (trained & ~generated).any():
+            raise InputError("versions must give a version to every trained token, and to at least one token")
+        self.context, oldest = _first(generated), int(versions[generated].min())
+        if (versions[self.context :] != oldest).any():
+            self.versions = versions[self.context :].astype(np.int32).tobytes()
+        return oldest
+
+    @property
+    def weight(self) -> int:
+        return max(self.length - min(self.start, self.context), _VALUES_PER_TOKEN)
+
+    def arrays(self) -> tuple[NDArray[np.float32], NDArray[np.int8], NDArray[np.int32]]:
+        logprobs, loss_mask = np.zeros(self.length, np.float32), np.zeros(self.length, np.int8)
+        logprobs[self.start :] = np.frombuffer(self.logprobs, np.float32)
+        loss_mask[self.start :] = np.unpackbits(np.frombuffer(self.loss_mask, np.uint8), count=self.length - self.start)
+        versions = np.full(self.length, NO_VERSION, np.int32)
+        versions[self.context :] = self.version if self.versions is None else np.frombuffer(self.versions, np.int32)
+        return logprobs, loss_mask, versions
+
+
+class TrajectoryTrie:
+    """Thread-safe. Holds at most `max_tokens` distinct tokens, and evicts the least recently used trajectories."""
+
+    def __init__(self, keep_versions: int = 2, max_tokens: int = 10**8) -> None:
+        if not is_count(keep_versions) or not is_count(max_tokens):
+            raise InputError(
+                f"keep_versions and max_tokens are whole numbers from 1, not {keep_versions!r} and {max_tokens!r}"
+            )
+        self.keep_versions, self.max_tokens = keep_versions, max_tokens
+        self._lock = threading.Lock()
+        self._tree = RadixTree()
+        self._loose: OrderedDict[int, _Record] = OrderedDict()  # the least recently used first
+        self._pinned: dict[int, _Record] = {}
+        self._next_key = self._weight = self._pinned_weight = 0
+        self._asked = self._hit = self._evicted = self._collected = 0
+
+    def __len__(self) -> int:
+        with self._lock:
+            return len(self._loose) + len(self._pinned)
+
+    def __contains__(self, key: object) -> bool:
+        with self._lock:
+            return key in self._loose or key in self._pinned
+
+    def keys(self) -> list[int]:
+        """In the order of insertion."""
+        with self._lock:
+            return sorted([*self._loose, *self._pinned])
+
+    def insert(
+        self,
+        token_ids: ArrayLike,
+        logprobs: ArrayLike,
+        loss_mask: ArrayLike,
+        version: int | ArrayLike,
+        *,
+        prompt_length: int | None = None,
+        pin: bool = False,
+    ) -> int:
+        """Copies a trajectory in, and returns a key that is never used again.
+
+        `version` is one for all generated tokens, or one a token with NO_VERSION on context. With one version, the
+        first `prompt_length` tokens are context: by default, those before the first trained token.
+        Raises TrieFullError, and changes nothing, if it cannot fit beside what is pinned.
+        """
+        data = _as_bytes(token_ids)
+        if not data:
+            raise InputError("a trajectory needs at least one token")
+        record = _Record(len(data) // WIDTH, logprobs, loss_mask, version, prompt_length)
+        tree, weight, most_weight = self._tree, record.weight, _VALUES_PER_TOKEN * self.max_tokens
+        with self._lock:
+            found = tree.find(data)
+            if tree.pinned_tokens + record.length > self.max_tokens or self._pinned_weight + weight > most_weight:
+                needed = tree.pinned_tokens + record.length - tree.pinned_prefix(found)
+                if needed > self.max_tokens or self._pinned_weight + weight > most_weight:
+                    raise TrieFullError(
+                        f"a trajectory of {record.length} tokens does not fit under max_tokens={self.max_tokens} "
+                        f"beside {len(self._pinned)} pinned trajectories of {tree.pinned_tokens} tokens"
+                    )
+            key, self._next_key = self._next_key, self._next_key + 1
+            self._asked, self._hit = self._asked + record.length, self._hit + found[2] // WIDTH
+            record.node, self._loose[key] = tree.add(data, key, found), record
+            self._weight += weight
+            while tree.tokens > self.max_tokens or self._weight > most_weight:
+                self._drop(next(iter(self._loose)))
+                self._evicted += 1
+            if pin:
+                self._pin(key)
+            return key
+
+    def get(self, key: int) -> Stored:
+        """New arrays for a trajectory. KeyError once it is removed, evicted or collected."""
+        with self._lock:
+            record = self._use(key)
+            data = self._tree.read(record.node)
+        return Stored(np.frombuffer(data, np.int32).astype(np.int64), *record.arrays())
+
+    def match(self, token_ids: ArrayLike) -> Match:
+        """The longest stored prefix of these tokens."""
+        data = _as_bytes(token_ids)
+        with self._lock:
+            node, _, matched = self._tree.find(data)
+            self._asked, self._hit = self._asked + len(data) // WIDTH, self._hit + matched // WIDTH
+            if not matched:
+                return Match(0, None)
+            while not node.keys:
+                assert node.children
+                node = next(reversed(node.children.values()))
+            key = next(reversed(node.keys))
+            self._use(key)
+            return Match(matched // WIDTH, key)
+
+    def remove(self, key: int) -> None:
+        with self._lock:
+            if self._use(key).pins:
+                raise InputError(f"trajectory {key} is pinned; unpin it first")
+            self._drop(key)
+
+    def pin(self, key: int) -> None:
+        """Shields a trajectory from eviction and collection until it is unpinned as many times."""
+        with self._lock:
+            self._pin(key)
+
+    def unpin(self, key: int) -> None:
+        with self._lock:
+            record = self._use(key)
+            if not record.pins:
+                raise InputError(f"trajectory {key} is not pinned")
+            record.pins -= 1
+            if not record.pins:
+                self._loose[key] = self._pinned.pop(key)
+                self._tree.pin(record.node, -1)
+                self._pinned_weight -= record.weight
+
+    @contextmanager
+    def pinned(self, key: int) -> Iterator[None]:
+        self.pin(key)
+        try:
+            yield
+        finally:
+            self.unpin(key)
+
+    def collect(self, current_version: int) -> int:
+        """Drops the unpinned trajectories that have a token older than the last `keep_versions` versions.
+
+        Returns how many were dropped.
+        """
+        if not is_count(current_version, 0):
+            raise InputError(f"a version is a whole number from 0, not {current_version!r}")
+        with self._lock:
+            stale = [
+                key for key, record in self._loose.items() if record.version <= current_version - self.keep_versions
+            ]
+            for key in stale:
+                self._drop(key)
+            self._collected += len(stale)
+            return len(stale)
+
+    def stats(self) -> TrieStats:
+        with self._lock:
+            records, tree = [*self._loose.values(), *self._pinned.values()], self._tree
+            by_version: Counter[int] = Counter()
+            for record in records:
+                if record.versions is None:
+                    by_version[record.version] += record.length - record.context
+                else:
+                    by_version.update(np.frombuffer(record.versions, np.int32).tolist())
+            total = sum(record.length for record in records)
+            return TrieStats(
+                trajectories=len(records),
+                pinned=len(self._pinned),
+                nodes=tree.nodes,
+                tokens=tree.tokens,
+                total_tokens=total,
+                sharing=total / tree.tokens if tree.tokens else 1.0,
+                hit_rate=self._hit / max(self._asked, 1),
+                tokens_by_version={v: n for v, n in sorted(by_version.items()) if v != NO_VERSION and n},
+                evicted=self._evicted,
+                collected=self._collected,
+            )
+
+    def dump(self, decode: Callable[[list[int]], str] | None = None, max_lines: int = 200) -> str:
+        """The tree, a line an edge, with the trajectories that end there. `decode` may be `tokenizer.decode`."""
+        with self._lock:
+            lines = []
+            for depth, node in islice(self._tree.walk(), max_lines):
+                ids = np.frombuffer(node.edge, np.int32).tolist()
+                shown = repr(decode(ids)) if decode else str(ids)
+                shown = shown if len(shown) <= 80 else f"{shown[:48]} ... {shown[-27:]}"
+                records = [(key, self._pinned.get(key) or self._loose[key]) for key in islice(node.keys or (), 16)]
+                ends = [f"#{key} v{record.version}{' pinned' * bool(record.pins)}" for key, record in records]
+                ends += ["..."] * (len(node.keys or ()) > len(ends))
+                lines.append(f"{'  ' * depth}{shown} ({len(ids)} tokens){' <- ' * bool(ends)}{', '.join(ends)}")
+            if self._tree.nodes > max_lines:
+                lines.append(f"... and {self._tree.nodes - max_lines} more edges")
+            return "\n".join(lines)
+
+    def _use(self, key: int) -> _Record:
+        if key in self._loose:
+            self._loose.move_to_end(key)
+            return self._loose[key]
+        if key not in self._pinned:
+            raise KeyError(f"trajectory {key} is not in the trie: it was collected, evicted or removed, or never there")
+        return self._pinned[key]
+
+    def _pin(self, key: int) -> None:
+        record = self._use(key)
+        if not record.pins:
+            self._pinned[key] = self._loose.pop(key)
+            self._tree.pin(record.node, 1)
+            self._pinned_weight += record.weight
+        record.pins += 1
+
+    def _drop(self, key: int) -> None:
+        record = self._loose.pop(key)
+        self._tree.remove(record.node, key)
+        self._weight -= record.weight
+
+
+def _first(flags: NDArray[np.bool_]) -> int:
+    """The index of the first True, or the length."""
+    index = int(flags.argmax())
+    return index if flags[index] else len(flags)
+
+
+def _as_bytes(token_ids: ArrayLike) -> bytes:
+    ids = np.asarray(token_ids)
+    if ids.ndim != 1 or (
+        len(ids) and (ids.dtype.kind not in "iu" or not 0 <= np.bitwise_or.reduce(ids) < _INT32_LIMIT)
+    ):
+        raise InputError("token ids must be a flat sequence of whole numbers from 0 to 2**31 - 1")
+    return ids.astype(np.int32).tobytes()
