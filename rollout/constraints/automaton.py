@@ -168,6 +168,10 @@ class Cursor:
         return f"token {token}{spelling} at position {self._budget - self.remaining} is not allowed: {reason}"
 
 
-def stack_masks(cursors: Sequence[Cursor]) -> NDArray[np.int32]:
-    """The cursors' masks, one a row, in the layout of vLLM's and xgrammar's bitmasks."""
-    return np.concatenate([cursor.mask.bits for cursor in cursors]).view(np.int32).reshape(len(cursors), -1)
+def stack_masks(cursors: Sequence[Cursor], out: NDArray[np.int32] | None = None) -> NDArray[np.int32]:
+    """The cursors' masks, one a row, in the layout of vLLM's and xgrammar's bitmasks.
+
+    `out` is a contiguous array of that shape to fill.
+    """
+    flat = None if out is None else out.view(np.uint32).reshape(-1, copy=False)
+    return np.concatenate([cursor.mask.bits for cursor in cursors], out=flat).view(np.int32).reshape(len(cursors), -1)

@@ -94,7 +94,8 @@ class JsonSchema(Constraint):
         return json.loads(self.to_json())["schema"]
 
     def term(self, context: Context, follow: frozenset[int]) -> Term:
-        return json_term(json.dumps(self._arguments["schema"]), self._layout, self._extra_keys, context.narrowed)
+        document = json.dumps(self._arguments["schema"])
+        return json_term(document, self._layout, self._extra_keys, follow, context.narrowed)
 
 
 def parse_schema(schema: Any) -> Any:

@@ -100,9 +100,13 @@ class Alt:
 
 @dataclass(eq=False)
 class Lazy:
-    """A term that is built on first use, and so may contain itself."""
+    """A term that is built on first use, and so may contain itself.
+
+    A `shared` one is part of many grammars, so its distances are kept with the vocabulary.
+    """
 
     build: Callable[[], Term]
+    shared: bool = False
 
     @cached_property
     def term(self) -> Term:

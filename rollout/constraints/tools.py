@@ -11,7 +11,7 @@ from rollout.constraints.base import Constraint, Context
 from rollout.constraints.basic import JsonSchema
 from rollout.constraints.composition import Until, containing
 from rollout.constraints.languages.determinise import determinise
-from rollout.constraints.languages.spelling import ALL_BYTES, spell
+from rollout.constraints.languages.spelling import spell
 from rollout.constraints.languages.syntax import parse
 from rollout.constraints.terms import EMPTY, NOTHING, UNBOUNDED, Term, alt, repeat, seq, span, text
 from rollout.errors import ConstraintError
@@ -76,7 +76,7 @@ class ToolCalls(Constraint):
         named = []
         for name, schema in self._schemas.items():
             try:
-                arguments = schema.term(context, ALL_BYTES)
+                arguments = schema.term(context, frozenset(b"}"))
             except ConstraintError as error:
                 raise ConstraintError(f"tool {name!r}: {error}") from None
             heading = f'{json.dumps(name, ensure_ascii=False)[1:]}, "{self._key}": '

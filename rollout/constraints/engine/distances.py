@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections import Counter
 from heapq import heappop, heappush
+from operator import itemgetter
 
 from rollout.constraints.engine.fixed_text import merge
 from rollout.constraints.engine.index import Index
@@ -21,6 +22,7 @@ from rollout.constraints.languages.dfa import TooLargeError
 from rollout.constraints.terms import Alt, Capture, Lazy, Repeat, Reserve, Seq, Span, Term, Text
 
 MAX_EVALUATIONS = 1_000_000  # in one fixed point
+_FEW, _MAX_COMPARED = 4, 4096
 _MAX_DEPTH = 60  # deeper evaluations wait in the queue, to spare Python's stack
 
 
@@ -29,8 +31,9 @@ class _Unknown:
 
     __slots__ = ("key", "order", "queued", "readers", "settled", "value")
 
-    def __init__(self, key: tuple[Term, Tails], order: int) -> None:
-        self.key, self.order = key, order
+    def __init__(self, key: tuple[Term, Tails]) -> None:
+        self.key = key
+        self.order = 0  # in which first evaluations end, so mostly after all that it reads
         self.value: Outcomes = {}
         self.readers: set[_Unknown] = set()
         self.queued = False
@@ -42,9 +45,10 @@ class Distances:
         self.index, self._whole = index, index.table.whole
         self.known: dict[tuple[Term, Tails], Outcomes] = {}
         self._unknown: dict[tuple[Term, Tails], _Unknown] = {}
-        self._queue: list[tuple[int, _Unknown]] = []
+        self._queue: list[tuple[int, int, _Unknown]] = []
         self._active: list[_Unknown] = []
         self._evaluations = 0
+        self._position = (0, 0)  # the sweep under way, and the order reached in it
 
     def of(self, thread: Thread, tails: Tails | None = None) -> int:
         """The fewest tokens that finish `thread`, or FAR. With `tails`, the token under way counts as one."""
@@ -66,13 +70,16 @@ class Distances:
             return found
         try:
             self._read(term, tails)
-            while self._queue:  # the newest first, so that values flow from the leaves to the root
-                unknown = heappop(self._queue)[1]
+            while self._queue:  # in sweeps from the leaves to the root
+                sweep, _, unknown = heappop(self._queue)
+                if unknown.order:
+                    self._position = (sweep, unknown.order)
                 unknown.queued = False
                 self._update(unknown)
             self.known.update((key, unknown.value) for key, unknown in self._unknown.items())
         finally:
             self._unknown, self._queue, self._active, self._evaluations = {}, [], [], 0
+            self._position = (0, 0)
         return self.known[term, tails]
 
     def _read(self, term: Term, tails: Tails) -> Outcomes:
@@ -86,10 +93,10 @@ class Distances:
             return found
         unknown = self._unknown.get(key)
         if unknown is None:
-            unknown = self._unknown[key] = _Unknown(key, self._evaluations)
-            self._evaluations += 1
+            unknown = self._unknown[key] = _Unknown(key)
             if len(self._active) >= _MAX_DEPTH:
-                self._schedule(unknown)
+                unknown.queued, self._evaluations = True, self._evaluations + 1
+                heappush(self._queue, (-1, self._evaluations, unknown))
             else:
                 self._update(unknown)
                 if unknown.settled:
@@ -103,19 +110,37 @@ class Distances:
     def _schedule(self, unknown: _Unknown) -> None:
         if not unknown.queued:
             unknown.queued = True
-            heappush(self._queue, (-unknown.order, unknown))
+            sweep, reached = self._position
+            heappush(self._queue, (sweep + (unknown.order <= reached), unknown.order, unknown))
 
     def _update(self, unknown: _Unknown) -> None:
-        self._evaluations += 1
         if self._evaluations > MAX_EVALUATIONS:
             raise TooLargeError(f"its distances take more than {MAX_EVALUATIONS} steps to compute")
         self._active.append(unknown)
         value = self._evaluate(*unknown.key)
         self._active.pop()
+        self._evaluations += 1
+        unknown.order = unknown.order or self._evaluations
+        if len(value) > _FEW or unknown.value:
+            found, value = value, dict(unknown.value)
+            merge(value, found, 0)
+            value = self._useful(value)
         if value != unknown.value:
             unknown.value = value
             for reader in unknown.readers:
                 self._schedule(reader)
+
+    def _useful(self, outcomes: Outcomes) -> Outcomes:
+        """Without the outcomes whose every tail another outcome leaves as cheaply. Earlier ones win ties."""
+        covered: set[int] = set()
+        kept = {}
+        for tails, cost in sorted(outcomes.items(), key=itemgetter(1)):
+            if tails is self._whole or len(tails) > _MAX_COMPARED:
+                kept[tails] = cost
+            elif not tails.suffixes <= covered:
+                kept[tails] = cost
+                covered |= tails.suffixes
+        return kept
 
     def _evaluate(self, term: Term, tails: Tails) -> Outcomes:
         if type(term) is Seq:
@@ -128,6 +153,8 @@ class Distances:
         if type(term) is Span:
             return self._avoiding(term, tails) if term.avoid else self.index.scanner.outcomes(term, tails)
         if type(term) is Lazy:
+            if term.shared and self.index.shared is not self:
+                return self._shared().outcomes(term, tails)
             return self._read(term.term, tails)
         if type(term) is Capture:
             return self._then(self._read(term.span, tails), term.plan)
@@ -136,6 +163,11 @@ class Distances:
         if type(term) is Reserve:
             return {left: max(cost, term.tokens) for left, cost in self._read(term.body, tails).items()}
         return {tails: 1} if tails is self._whole else {}
+
+    def _shared(self) -> Distances:
+        if self.index.shared is None or len(self.index.shared.known) > MAX_EVALUATIONS:
+            self.index.shared = Distances(self.index)
+        return self.index.shared
 
     def _then(self, before: Outcomes, term: Term) -> Outcomes:
         found: Outcomes = {}

@@ -41,6 +41,10 @@ class Tails:
         shared, skip = kernels.common_prefixes(self.table.text, self.positions)
         return self.positions, shared, skip
 
+    @cached_property
+    def suffixes(self) -> frozenset[int]:
+        return frozenset(self.table.suffix_ids[self.positions].tolist())
+
     def after(self, byte: int) -> Branch | None:
         if byte not in self._branches:
             start, middle, stop = kernels.branch(self.table.text, self.positions, byte)

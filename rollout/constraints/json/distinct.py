@@ -11,6 +11,8 @@ from rollout.constraints.languages.dfa import Dfa
 from rollout.constraints.languages.spelling import Spelling, spell
 from rollout.constraints.terms import NOTHING, UNBOUNDED, Capture, Lexeme, Seq, Span, Term, Text, alt
 
+AFTER_A_VALUE = frozenset(b",:]}\n")
+
 
 class Strings(NamedTuple):
     """Some strings, and the term that follows each of them."""
@@ -20,10 +22,10 @@ class Strings(NamedTuple):
     most: int
     after: Term
 
-    def lexeme(self, spelling: Spelling) -> Lexeme:
+    def lexeme(self, spelling: Spelling, follow: frozenset[int] = AFTER_A_VALUE) -> Lexeme:
         """The content and the closing quote, which counts as one more character."""
         least = self.least and self.least + 1
-        return Lexeme(spell(self.dfa, spelling), least, min(self.most + 1, UNBOUNDED))
+        return Lexeme(spell(self.dfa, spelling, follow), least, min(self.most + 1, UNBOUNDED))
 
 
 def spelled(string: str) -> bytes:

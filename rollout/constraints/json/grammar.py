@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import json
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import product
 from typing import Any
 
 from rollout.constraints.json import numbers
-from rollout.constraints.json.distinct import Distinct, Strings, spelled
+from rollout.constraints.json.distinct import AFTER_A_VALUE, Distinct, Strings, spelled
 from rollout.constraints.json.document import Node
 from rollout.constraints.json.logic import Logic
-from rollout.constraints.json.shapes import NUMBERS, Mode, Rules, Shape, joined, only, type_of
+from rollout.constraints.json.shapes import ANY, NUMBERS, Mode, Rules, Shape, joined, only, type_of
 from rollout.constraints.languages.dfa import EVERYTHING, TooLargeError, of_words
 from rollout.constraints.languages.spelling import Spelling, spell
 from rollout.constraints.terms import EMPTY, NOTHING, UNBOUNDED, Lazy, Span, Term, Text, alt, repeat, seq, span, text
@@ -40,10 +41,10 @@ class Layout:
         return written.replace("\n", self.line(depth)).encode(errors="backslashreplace")
 
 
-def json_term(document: str, layout: Layout, extra_keys: bool, narrowed: list[str]) -> Term:
+def json_term(document: str, layout: Layout, extra_keys: bool, follow: frozenset[int], narrowed: list[str]) -> Term:
     """The term of a schema, given as JSON text. Adds a note to `narrowed` wherever it leaves out much."""
     logic = Logic(static=document.count('"$dynamicAnchor"') + document.count('"$recursiveAnchor"') <= 1)
-    writer = _Writer(logic, layout, extra_keys)
+    writer = _Writer(logic, layout, extra_keys, follow | AFTER_A_VALUE)
     try:
         term = writer.value(((Node.root(json.loads(document)), Mode.HOLDS),), 0)
         for put_off in writer.put_off:  # so that every refusal comes now
@@ -54,16 +55,23 @@ def json_term(document: str, layout: Layout, extra_keys: bool, narrowed: list[st
     return term
 
 
+@lru_cache(maxsize=256)
+def _any_value(layout: Layout, depth: int, follow: frozenset[int]) -> Term:
+    return Lazy(lambda: alt(_Writer(Logic(True), layout, True, follow).options(ANY, depth)), shared=True)
+
+
 class _Writer:
-    def __init__(self, logic: Logic, layout: Layout, extra_keys: bool) -> None:
-        self.logic, self.layout, self.extra_keys = logic, layout, extra_keys
+    def __init__(self, logic: Logic, layout: Layout, extra_keys: bool, follow: frozenset[int]) -> None:
+        self.logic, self.layout, self.extra_keys, self.follow = logic, layout, extra_keys, follow
         self.put_off: list[Lazy] = []
         self._terms: dict[tuple[Rules, int], Term] = {}
-        self._nodes: list[Node | None] = []  # the values being written, the innermost last
+        self._nodes: list[Node] = []  # the values being written, the innermost last
         self._positions = 0
 
     def value(self, rules: Rules, depth: int) -> Term:
         key = rules, depth = self.logic.direct(rules), depth * (self.layout.indent is not None)
+        if not rules:
+            return _any_value(self.layout, depth, self.follow)
         if key not in self._terms:
             lazy = self._terms[key] = Lazy(lambda: self._value(rules, depth))
             if len(self._nodes) < _MAX_DEPTH:
@@ -73,9 +81,9 @@ class _Writer:
         return self._terms[key]
 
     def _value(self, rules: Rules, depth: int) -> Term:
-        self._nodes.append(rules[0][0] if rules else None)
+        self._nodes.append(rules[0][0])
         try:
-            options = [option for shape in self.logic.shapes(rules) for option in self._options(shape, depth)]
+            options = [option for shape in self.logic.shapes(rules) for option in self.options(shape, depth)]
         except TooLargeError as error:
             raise ConstraintError(f"the schema at {rules[0][0].pointer} is too large: {error}") from None
         self._nodes.pop()
@@ -85,8 +93,7 @@ class _Writer:
         return alt(options)
 
     def _note(self, keyword: str, reason: str) -> str:
-        node = next(node for node in reversed(self._nodes) if node)
-        return node.note(keyword, reason)
+        return self._nodes[-1].note(keyword, reason)
 
     def _spend(self, keyword: str, positions: int, least: int = 0) -> None:
         self._positions += positions
@@ -95,7 +102,7 @@ class _Writer:
         if self._positions > MAX_POSITIONS:
             raise ConstraintError(self._note(keyword, f"the schema unfolds to more than {MAX_POSITIONS} positions"))
 
-    def _options(self, shape: Shape, depth: int) -> list[Term]:
+    def options(self, shape: Shape, depth: int) -> list[Term]:
         types = shape.types
         constants: list[Any] = [None, True, False] if shape.values is None else list(shape.values.values())
         options: list[Term] = [
@@ -110,11 +117,11 @@ class _Writer:
             if step := next(filter(numbers.is_inexact, shape.steps), None):
                 reason = f"only those multiples of {step} are generated that float division also accepts"
                 self.logic.narrowed[self._note("multipleOf", reason)] = None
-            options.append(span(spell(numbers.number_dfa(shape))))
+            options.append(span(spell(numbers.number_dfa(shape), follow=self.follow)))
         if "string" in types and shape.min_length <= shape.max_length and not shape.strings.empty:
             spelling = Spelling.JSON if shape.strings is EVERYTHING else Spelling.JSON_CANONICAL
             strings = Strings(shape.strings, shape.min_length, shape.max_length, EMPTY)
-            options.append(seq(_QUOTE, Span(strings.lexeme(spelling))))
+            options.append(seq(_QUOTE, Span(strings.lexeme(spelling, self.follow))))
         if depth >= MAX_INDENTED_DEPTH:
             shape = shape._replace(max_items=min(shape.max_items, 0), max_properties=min(shape.max_properties, 0))
         if "array" in types and shape.min_items <= shape.max_items:
@@ -205,16 +212,15 @@ class _Writer:
 
     def _witnessed(self, shape: Shape) -> list[Shape]:
         """The shape with each of its witnesses pinned to a key that it names. Other witnesses are left out."""
-        variants, node = [shape._replace(witnesses=())], self._nodes[-1]
+        variants = [shape._replace(witnesses=())]
         for witness in shape.witnesses:
-            assert node is not None
             keys = [key for key in shape.keys() if witness.covers(key)]  # noqa: SIM118
             pinned = [only("object", required=(key,), properties={key: witness.rules}) for key in keys]
             # A witness that takes any value is met by a key that is required already.
             free = all(self.logic.shapes((rule,)) == [Shape()] for rule in witness.rules)
             met = [variant for variant in variants if free and not set(keys).isdisjoint(variant.required)]
             unmet = [variant for variant in variants if not free or set(keys).isdisjoint(variant.required)]
-            variants = met + self.logic.both(unmet, pinned, node, "oneOf", Mode.HOLDS)
+            variants = met + self.logic.both(unmet, pinned, self._nodes[-1], "oneOf", Mode.HOLDS)
         return variants
 
     def _object(self, shape: Shape, depth: int) -> Term:

@@ -67,8 +67,11 @@ class Keyword(NamedTuple):
 def rules(node: Node, mode: Mode, *path: str | int) -> Rules:
     """The rule for a subschema, or none if it cannot rule out anything."""
     child = node.child(*path)
-    trivial = child.schema is True or (child.schema is not False and KEYWORDS.keys().isdisjoint(child.schema))
-    return () if trivial and mode is not FAILS else ((child, mode),)
+    return () if is_trivial(child) and mode is not FAILS else ((child, mode),)
+
+
+def is_trivial(node: Node) -> bool:
+    return node.schema is True or (node.schema is not False and KEYWORDS.keys().isdisjoint(node.schema))
 
 
 def absent(node: Node, key: str) -> Shape:

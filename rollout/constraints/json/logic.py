@@ -66,7 +66,8 @@ class Logic:
             for _ in range(16):
                 if isinstance(node.schema, dict) and "$ref" in node.schema and self._keywords(node, mode) == ["$ref"]:
                     node = node.target("$ref")
-            found.append((node, mode))
+            if mode is FAILS or not keywords.is_trivial(node):
+                found.append((node, mode))
         return tuple(dict.fromkeys(found))
 
     def both(self, left: list[Shape], right: list[Shape], node: Node, keyword: str, mode: Mode) -> list[Shape]:

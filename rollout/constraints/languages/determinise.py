@@ -61,6 +61,11 @@ class _Nfa:
             raise TooLargeError(f"its automaton has more than {self.limit} states")
         return self.size - 1
 
+    def spend(self, steps: int) -> None:
+        self.steps += steps
+        if self.steps > MAX_STEPS * self.limit // MAX_STATES + 10_000:
+            raise TooLargeError("its automaton takes too long to build")
+
     def add(self, node: Node, then: int) -> int:
         """A state that matches `node` and goes on to `then`."""
         state = self.new()
@@ -104,6 +109,8 @@ class _Nfa:
             if run in seen:
                 continue
             seen.add(run)
+            if owed:
+                self.spend(len(owed))
             if state in self.forks:
                 stack += [(target, owed) for target in self.forks[state]]
             elif state in self.looks:
@@ -112,9 +119,7 @@ class _Nfa:
                     stack += self.owing(then, owed, [(look.positive, self.close([(inner_start, _FREE)], behind))])
                 elif ((_FINAL, _FREE) in behind[inner_start]) == look.positive:
                     stack.append((then, owed))
-        self.steps += len(seen)
-        if self.steps > MAX_STEPS * self.limit // MAX_STATES + 10_000:
-            raise TooLargeError("its automaton takes too long to build")
+        self.spend(len(seen) + 2)
         if (_SINK, _FREE) in seen:
             return frozenset([(_SINK, _FREE)])
         return frozenset([run for run in seen if run[0] in self.reads or run[0] == _FINAL])
@@ -136,6 +141,7 @@ class _Nfa:
             if state != _FINAL:
                 classes, then = self.reads[state]
                 later = [(positive, self.read(inner)) for positive, inner in owed]
+                self.spend(len(classes) * len(owed) + 1)
                 for c in classes:
                     moved[c].append((then, frozenset([(p, inner[c]) for p, inner in later]) if owed else owed))
         return list(map(frozenset, moved))
