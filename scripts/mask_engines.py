@@ -76,7 +76,9 @@ class Reach(Engine):
         def select(wanted):
             return [logits[rows] if ids is None else logits[np.array(rows)[:, None], ids] for rows, ids in wanted]
 
-        return self.sampler.draw([self.row(state.mask, self.sampling, [i], 0) for i, state in enumerate(states)], select)
+        return self.sampler.draw(
+            [self.row(state.mask, self.sampling, [i], 0) for i, state in enumerate(states)], select
+        )
 
 
 class Llguidance(Engine):
@@ -86,7 +88,10 @@ class Llguidance(Engine):
 
         super().__init__(tokenizer)
         self.library, self.vocabulary = llguidance, llguidance.hf.from_tokenizer(tokenizer)
-        self.executor, self.apply = llguidance.LLExecutor(torch.get_num_threads()), llguidance.torch.apply_token_bitmask_inplace
+        self.executor, self.apply = (
+            llguidance.LLExecutor(torch.get_num_threads()),
+            llguidance.torch.apply_token_bitmask_inplace,
+        )
 
     def compile(self, schema):
         layout = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}

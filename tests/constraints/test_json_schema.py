@@ -1,5 +1,6 @@
 import datetime
 import enum
+import itertools
 import json
 import random
 import socket
@@ -75,6 +76,14 @@ def test_the_layout_is_that_of_json_dumps_with_the_usual_tokens(real_tokenizer, 
 )
 def test_lengths_count_characters_however_they_are_spelled(tokenizer, text, valid):
     assert JsonSchema({"type": "string", "minLength": 2, "maxLength": 2}).compile(tokenizer).accepts(text) == valid
+
+
+@pytest.mark.parametrize("items", [{"type": "string"}, {"enum": ["é", "b", "c"]}])
+def test_unique_items_can_be_written_in_the_usual_tokens(smol, items):
+    automaton = JsonSchema({"items": items, "uniqueItems": True}).compile(smol)
+    for order in itertools.permutations(["é", "b", "c"]):
+        assert automaton.replay([*smol.encode(json.dumps(order, ensure_ascii=False)), smol.eos_token_id], 30).done
+    assert not automaton.accepts('["b", "c", "b"]')
 
 
 def test_no_key_comes_twice(tokenizer):

@@ -22,6 +22,7 @@ MAX_POSITIONS = 200_000  # members and items, each counted once for every count 
 MAX_LEAST_SIZE = 10_000  # minItems and minProperties
 MAX_INDENTED_DEPTH = 12
 _MAX_DEPTH = 24  # deeper values are put off, to spare Python's stack
+_SPARES = "a few of the shortest strings are kept for the last required places"
 _QUOTE = text('"')
 
 
@@ -153,6 +154,8 @@ class _Writer:
                 if types != {"string"}:
                     self.logic.narrowed[self._note("uniqueItems", "only strings are generated as items")] = None
                 separator = Text(comma.data + _QUOTE.data)
+                if least > 1:
+                    self.logic.narrowed[self._note("minItems", _SPARES)] = None
                 run = Distinct(self._strings(shape.items[0], EMPTY), frozenset(), least, most, separator, close)
                 return alt([empty, seq(opening, _QUOTE, run.term)])
             if least > 1:
@@ -244,8 +247,7 @@ class _Writer:
         top = min(len(members), most if most < UNBOUNDED else least)  # higher counts need not be told apart
         self._spend("maxProperties" if top else "properties", (len(members) + 1) * (top + 1), least)
         if others and least > len(members) + 1:
-            reason = "the shortest keys are kept for last, and the least budget may be too high"
-            self.logic.narrowed[self._note("minProperties", reason)] = None
+            self.logic.narrowed[self._note("minProperties", _SPARES)] = None
 
         # From the last key to the first. `pick[n]` goes on after an opening quote, with n members before it.
         taken = frozenset(map(spelled, keys)) if others else frozenset()

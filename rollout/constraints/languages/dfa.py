@@ -87,8 +87,10 @@ class Dfa:
         return state >= 0 and bool(self.accepting[state])
 
     def examples(self, least: int = 0) -> Iterator[str]:
-        """Some of the shortest words that have at least `least` characters, in printable ASCII."""
-        symbols = [(chr(point), self.alphabet.class_of(point)) for point in range(0x7E, 0x1F, -1)]
+        """Some of the shortest words that have at least `least` characters, without control characters."""
+        others = [point for start in self.alphabet.starts for point in (start, start + 1) if 0xA0 <= point < 0x110000]
+        points = dict.fromkeys([*range(0x7E, 0x1F, -1), *(point for point in others if not 0xD800 <= point < 0xE000)])
+        symbols = [(chr(point), self.alphabet.class_of(point)) for point in points]
         layer = {0: [""]}
         for length in range(least + len(self) + 2):
             longer: dict[int, list[str]] = {}
