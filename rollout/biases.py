@@ -1,10 +1,11 @@
 """Masks as rows to add to logits, kept on the logits' device."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
 from cachetools import LRUCache
+from numpy.typing import NDArray
 from torch import Tensor
 
 from rollout.constraints import Mask
@@ -27,3 +28,16 @@ class Biases:
             values[: mask.size][mask.array()] = 0
             row = self._rows[mask, width, device] = torch.from_numpy(values).to(device)
         return row
+
+
+def union_columns(masks: Iterable[Mask]) -> NDArray[np.int32]:
+    """The tokens that any of the masks allows, in rising order."""
+    return np.unique(np.concatenate([mask.ids for mask in set(masks)]))
+
+
+def narrow_bias(masks: Sequence[Mask], columns: NDArray[np.int32], width: int, device: torch.device) -> Tensor:
+    """As `Biases.stack`, for logits that cover only the tokens in `columns`."""
+    bias = np.full((len(masks), width), -np.inf, np.float32)
+    for row, mask in zip(bias, masks, strict=True):
+        row[columns.searchsorted(mask.ids)] = 0
+    return torch.from_numpy(bias).to(device)

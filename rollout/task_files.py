@@ -35,7 +35,7 @@ def read_tasks(path: Path, constraint: Constraint | None, budget: int) -> Iterat
                 raise InputError(f"its id is that of line {lines[task_id]} too")
             yield Task(
                 _prompt(own, columns),
-                _constraint(own) or constraint,
+                row_constraint(own) or constraint,
                 _budget(own.get("budget", budget)),
                 task_id,
                 columns,
@@ -116,7 +116,8 @@ def _whole(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _constraint(own: dict[str, Any]) -> Constraint | None:
+def row_constraint(own: dict[str, Any]) -> Constraint | None:
+    """The constraint that a row's "schema" or "regex" column gives."""
     if "schema" in own and "regex" in own:
         raise InputError("it has both a schema and a regex")
     return JsonSchema(own["schema"]) if "schema" in own else Regex(own["regex"]) if "regex" in own else None

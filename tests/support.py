@@ -9,7 +9,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from rollout import Vocabulary
+from rollout import Choice, JsonSchema, Regex, Task, Vocabulary
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEMPLATE = (
@@ -120,3 +120,35 @@ def strict_loads(text):
 def validator(schema):
     kind = jsonschema.validators.validator_for(schema)
     return kind(schema, format_checker=kind.FORMAT_CHECKER)
+
+
+WINDOW = {"sliding_window": 6}
+MIXED = {**WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+SETTINGS = {
+    "gemma": {"head_dim": 24},
+    "gemma2": {**MIXED, "head_dim": 16, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
+    "gemma3_text": {**MIXED, "head_dim": 16},
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
+    "granite": {"logits_scaling": 2.0, "attention_multiplier": 0.3},
+    "mistral": WINDOW,
+    "mixtral": {**WINDOW, "num_local_experts": 4},
+    "phi3": WINDOW,
+    "qwen2": {**MIXED, "use_sliding_window": True},
+    "qwen3": {**MIXED, "use_sliding_window": True, "head_dim": 16},
+    "qwen3_moe": {
+        **WINDOW,
+        "use_sliding_window": True,
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+    },
+    "smollm3": {**MIXED, "use_sliding_window": True, "no_rope_layers": [0, 1]},
+    "starcoder2": WINDOW,
+}
+TASKS = [
+    Task("the answer is yes no " * 12, JsonSchema(PERSON), 30),
+    Task("the answer is yes no " * 6 + "value", Regex("[a-c]{2,6}( and [0-9])*"), 16),
+    Task([{"role": "user", "content": "über"}], None, 12),
+    Task("a", Choice(["only this"]), 20),
+    Task("a", Choice(["yes", "no"]), 5),
+]

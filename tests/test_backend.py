@@ -8,42 +8,12 @@ import numpy as np
 import pytest
 import torch
 from scipy import stats
-from support import PERSON, SMOL, plain_logprobs, tiny_model
+from support import PERSON, SETTINGS, SMOL, TASKS, plain_logprobs, tiny_model
 
-from rollout import BudgetError, Choice, JsonSchema, ModelError, Regex, RolloutManager, Task
+from rollout import BudgetError, JsonSchema, ModelError, Regex, RolloutManager, Task
 from rollout.backends.embedded import attention, runners
-from rollout.backends.embedded.runners import TREE_MODEL_TYPES, PlainRunner, TreeRunner
-
-WINDOW = {"sliding_window": 6}
-MIXED = {**WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
-SETTINGS = {
-    "gemma": {"head_dim": 24},
-    "gemma2": {**MIXED, "head_dim": 16, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
-    "gemma3_text": {**MIXED, "head_dim": 16},
-    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
-    "granite": {"logits_scaling": 2.0, "attention_multiplier": 0.3},
-    "mistral": WINDOW,
-    "mixtral": {**WINDOW, "num_local_experts": 4},
-    "phi3": WINDOW,
-    "qwen2": {**MIXED, "use_sliding_window": True},
-    "qwen3": {**MIXED, "use_sliding_window": True, "head_dim": 16},
-    "qwen3_moe": {
-        **WINDOW,
-        "use_sliding_window": True,
-        "num_experts": 4,
-        "num_experts_per_tok": 2,
-        "moe_intermediate_size": 32,
-    },
-    "smollm3": {**MIXED, "use_sliding_window": True, "no_rope_layers": [0, 1]},
-    "starcoder2": WINDOW,
-}
-TASKS = [
-    Task("the answer is yes no " * 12, JsonSchema(PERSON), 30),
-    Task("the answer is yes no " * 6 + "value", Regex("[a-c]{2,6}( and [0-9])*"), 16),
-    Task([{"role": "user", "content": "über"}], None, 12),
-    Task("a", Choice(["only this"]), 20),
-    Task("a", Choice(["yes", "no"]), 5),
-]
+from rollout.backends.embedded.runners import PlainRunner, TreeRunner
+from rollout.models import TREE_MODEL_TYPES
 
 
 def assert_exact(groups, model, tokenizer, tolerance=1e-4):
@@ -109,7 +79,7 @@ def test_the_probe_catches_a_tree_that_disagrees(model, tokenizer, monkeypatch):
 )
 @pytest.mark.parametrize("narrow", [0, 1024])
 def test_logprobs_are_those_after_temperature_and_truncation(manager, model, tokenizer, sampling, narrow, monkeypatch):
-    monkeypatch.setattr("rollout.backends.embedded.sampler._NARROW", narrow)
+    monkeypatch.setattr("rollout.backends.embedded.sampler.NARROW", narrow)
     assert_exact(manager.generate(TASKS, group_size=4, seed=0, **sampling), model, tokenizer)
 
 

@@ -203,5 +203,6 @@ def test_check(model_folder, tmp_path, capsys):
 
 
 def test_help_and_constraints_load_no_heavy_library():
-    code = "import sys, rollout.cli; assert 'numpy' not in sys.modules; from rollout import Regex; assert 'torch' not in sys.modules"
+    code = "import sys, rollout.cli; assert 'numpy' not in sys.modules\n"
+    code += "from rollout import Regex; assert 'torch' not in sys.modules"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from rollout.backends.embedded.runners import TREE_MODEL_TYPES
+from rollout.models import TREE_MODEL_TYPES
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

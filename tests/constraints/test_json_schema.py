@@ -98,7 +98,8 @@ def test_numeric_bounds_agree_with_exact_arithmetic(tokenizer, seed):
     rng = random.Random(seed)
 
     def decimal():
-        return f"{rng.choice(['', '-'])}{rng.choice([0, 1, 9, 10, 99, 100, 123])}{rng.choice(['', '', '.0', '.05', '.5', '.50', '.99'])}"
+        parts = (["", "-"], ["0", "1", "9", "10", "99", "100", "123"], ["", "", ".0", ".05", ".5", ".50", ".99"])
+        return "".join(map(rng.choice, parts))
 
     for _ in range(20):
         low, high = sorted((decimal(), decimal()), key=Decimal)

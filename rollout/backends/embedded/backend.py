@@ -16,6 +16,7 @@ from rollout.backends.embedded.sampler import Sampler
 from rollout.constraints import Vocabulary
 from rollout.constraints.automaton import MAX_BUDGET
 from rollout.errors import InputError, ModelError
+from rollout.models import unwrap
 from rollout.types import is_count
 
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
@@ -39,6 +40,7 @@ class EmbeddedBackend:
         max_samples: int = 512,
         max_step_tokens: int | None = None,
     ) -> None:
+        model = unwrap(model)
         if model.config.is_encoder_decoder or not model.can_generate():
             raise ModelError(f"{type(model).__name__} is not a decoder-only language model")
         if (
@@ -78,6 +80,7 @@ class EmbeddedBackend:
         kind = str(dtype).removeprefix("torch.")
         if kind not in _DTYPES:
             raise InputError(f"dtype is one of {_DTYPES}, not {dtype!r}")
+        model = unwrap(model)
         if not isinstance(model, torch.nn.Module):
             model = AutoModelForCausalLM.from_pretrained(model, dtype=dtype, revision=revision)
             model.to(device or ("cuda" if torch.cuda.is_available() else "cpu"))

@@ -5,8 +5,8 @@ from __future__ import annotations
 import copy
 import inspect
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -15,61 +15,42 @@ from torch import Tensor, nn
 from rollout.backends.embedded import attention, cpu_kernels
 from rollout.backends.embedded.attention import KeyValues, Segment, Step
 from rollout.backends.embedded.sampler import Wanted
-
-# In these, tokens meet only in the attention function, and positions come only from `position_ids`.
-# Each one is compared with a plain forward pass in the tests.
-TREE_MODEL_TYPES = frozenset(
-    """cohere gemma gemma2 gemma3_text gpt2 gpt_neox granite llama mistral mixtral olmo2 phi phi3 qwen2 qwen3
-    qwen3_moe smollm3 starcoder2""".split()  # noqa: SIM905
-)
+from rollout.models import evaluating, head_logits, takes_trees
 
 
 class UnsupportedError(Exception):
     """The tree cannot serve this model exactly."""
 
 
-class Runner:
-    """Runs a twin of the model: the same tensors in other modules, which it is free to set up for sampling."""
+class PlainRunner:
+    """Keeps nothing between steps, so it is exact for any causal model."""
 
     def __init__(self, model: Any) -> None:
         self._model = model
-        self.refresh()
 
     def refresh(self) -> None:
-        tensors = [*self._model.parameters(), *self._model.buffers()]
-        self._signature = self._identities()
-        self.twin = copy.deepcopy(self._model, {id(tensor): tensor for tensor in tensors}).eval()
+        pass
 
-    @contextmanager
-    def running(self, slots: int) -> Iterator[None]:
-        if self._signature != self._identities():  # the model was moved, converted or given new modules
-            self.refresh()
-        yield
+    def running(self, slots: int) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def logits(self, segments: list[Segment], ready: list[int], wanted: list[Wanted], touched: int) -> list[Tensor]:
         """Runs the segments. Row r of `wanted` is the last token of `segments[ready[r]]`."""
-        raise NotImplementedError
-
-    def _identities(self) -> list[int]:
-        return [id(tensor) for tensor in (*self._model.parameters(), *self._model.buffers())]
-
-
-class PlainRunner(Runner):
-    """Keeps nothing between steps, so it is exact for any causal model."""
-
-    def logits(self, segments: list[Segment], ready: list[int], wanted: list[Wanted], touched: int) -> list[Tensor]:
         if not ready:
             return []
-        rows = torch.stack([self.last_logits(segments[index].tokens) for index in ready])
+        rows = self.last_logits([segments[index].tokens for index in ready])
         return [rows[indices] if columns is None else rows[indices][:, columns] for indices, columns in wanted]
 
-    def last_logits(self, tokens: list[int]) -> Tensor:
-        options = {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(self.twin.forward).parameters else {}
-        ids = torch.tensor([tokens], device=self.twin.device)
-        logits: Tensor = self.twin(
-            input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, **options
-        ).logits
-        return logits[0, -1].clone()
+    def last_logits(self, sequences: list[list[int]]) -> Tensor:
+        model, rows = self._model, []
+        options = {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
+        # Outside inference mode, so that whatever the model caches can still take part in training.
+        with torch.inference_mode(False), evaluating(model):
+            for tokens in sequences:
+                ids = torch.tensor([tokens], device=model.device)
+                output = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, **options)
+                rows.append(output.logits[0, -1].clone())
+        return torch.stack(rows)
 
 
 class _WantedHead(nn.Module):
@@ -84,45 +65,47 @@ class _WantedHead(nn.Module):
         self.wanted: list[tuple[Tensor, Tensor | None]] = []
 
     def forward(self, hidden: Tensor) -> Tensor:
-        head, parts = self.head, []
-        for rows, columns in self.wanted:
-            if columns is None or type(head) is not nn.Linear:
-                logits = head(hidden[0, rows])
-                parts.append(logits if columns is None else logits[:, columns])
-            else:
-                bias = None if head.bias is None else head.bias[columns]
-                parts.append(nn.functional.linear(hidden[0, rows], head.weight[columns], bias))
+        parts = [head_logits(self.head, hidden[0, rows], columns) for rows, columns in self.wanted]
         flat = [part.flatten() for part in parts] or [hidden.new_empty(0)]
         return (torch.cat(flat) if len(flat) > 1 else flat[0])[None, None]
 
 
-class TreeRunner(Runner):
+class TreeRunner:
+    """Runs a twin of the model: the same tensors in other modules, which it is free to set up for sampling."""
+
     def __init__(self, model: Any) -> None:
-        config = model.config
-        if config.model_type not in TREE_MODEL_TYPES or getattr(config, "use_bidirectional_attention", False):
-            raise UnsupportedError(f"Tree decoding is not verified for {config.model_type} models")
-        self._store = KeyValues(0)
-        self._width = config.vocab_size
-        super().__init__(model)
+        if not takes_trees(model):
+            raise UnsupportedError(f"Tree decoding is not verified for this {model.config.model_type} model")
+        self._model, self._store, self._width = model, KeyValues(0), model.config.vocab_size
+        self.refresh()
         self.bytes_per_token = self._probe()
 
     def refresh(self) -> None:
-        super().refresh()
-        base = self.twin.get_base_model() if hasattr(self.twin, "get_base_model") else self.twin
+        tensors = self._tensors()
+        self._twin = copy.deepcopy(self._model, {id(tensor): tensor for tensor in tensors}).eval()
+        self._seen = tensors
+        base = self._twin.get_base_model() if hasattr(self._twin, "get_base_model") else self._twin
+        for module in (self._twin, base):
+            if not hasattr(module, "_hf_hook"):  # trainers wrap `forward` in closures that call the original model
+                vars(module).pop("forward", None)
         base.set_attn_implementation(attention.NAME)
         self._head = _WantedHead(base.get_output_embeddings())
         base.set_output_embeddings(self._head)
         self.use_kernel = base.device.type == "cpu" and base.dtype in cpu_kernels.DTYPES
         self._device = base.device
 
+    def _tensors(self) -> list[Tensor]:
+        return [*self._model.parameters(), *self._model.buffers()]
+
     @contextmanager
     def running(self, slots: int) -> Iterator[None]:
-        with super().running(slots):
-            self._store = KeyValues(slots)
-            try:
-                yield
-            finally:
-                self._store = KeyValues(0)
+        if list(map(id, self._seen)) != list(map(id, self._tensors())):  # it was converted, or given new modules
+            self.refresh()
+        self._store = KeyValues(slots)
+        try:
+            yield
+        finally:
+            self._store = KeyValues(0)
 
     def logits(self, segments: list[Segment], ready: list[int], wanted: list[Wanted], touched: int) -> list[Tensor]:
         device = self._device
@@ -132,14 +115,14 @@ class TreeRunner(Runner):
             (torch.from_numpy(last[rows]).to(device), None if columns is None else torch.from_numpy(columns).to(device))
             for rows, columns in wanted
         ]
-        flat = self.twin(
+        flat = self._twin(
             input_ids=step.tokens[None], position_ids=step.positions[None], use_cache=False, tree_step=step
         ).logits[0, 0]
         shapes = [(len(rows), self._width if columns is None else len(columns)) for rows, columns in wanted]
         parts = flat.split([height * width for height, width in shapes]) if wanted else ()
         return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
 
-    @torch.inference_mode()
+    @torch.no_grad()
     def _probe(self) -> int:
         """Checks a small forked tree against plain forward passes. Returns the bytes that a token's state takes."""
         tokens = np.random.default_rng(0).integers(self._width, size=9).tolist()
@@ -153,9 +136,11 @@ class TreeRunner(Runner):
             except (AttributeError, RuntimeError, TypeError, ValueError) as error:
                 raise UnsupportedError(f"Tree decoding fails on this model ({error})") from error
             size = sum(store[0].nbytes for layer in self._store.layers for store in layer)
-        plain = PlainRunner(self._model)
-        expected = torch.stack([plain.last_logits(trunk), plain.last_logits(fork)]).float().log_softmax(-1)
+        expected = PlainRunner(self._model).last_logits([trunk, fork]).float().log_softmax(-1)
         gap = float((found.float().log_softmax(-1) - expected).std() / expected.std())
         if not size or gap > (1e-3 if found.dtype == torch.float32 else 0.25):
             raise UnsupportedError("Tree decoding disagrees with this model's plain forward pass")
         return size
+
+
+Runner: TypeAlias = TreeRunner | PlainRunner

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollout.biases import Biases
+from rollout.biases import Biases, narrow_bias, union_columns
 from rollout.constraints import Mask
 from rollout.errors import ModelError
 from rollout.hashing import uniforms
+from rollout.models import NARROW
 from rollout.types import Sampling
 
-_NARROW = 1024  # a row with at most this many tokens needs only those rows of the output layer
 _BLOCK = 128
 _CPU_CELLS = 1 << 19  # logits handled at a time on a CPU, so that they stay in its cache
 
@@ -42,16 +42,18 @@ class Sampler:
     def __init__(self) -> None:
         self._biases = Biases()
 
-    @torch.inference_mode()
     def draw(self, rows: list[Row], model: Callable[[list[Wanted]], list[Tensor]]) -> list[list[Draw]]:
         """For each row, a draw for each of its seeds. `model` is called once."""
+        # Inference mode is quicker, but there autocast would convert the weights again at every step.
+        with torch.no_grad() if any(map(torch.is_autocast_enabled, ("cpu", "cuda"))) else torch.inference_mode():
+            return self._draw_all(rows, model)
+
+    def _draw_all(self, rows: list[Row], model: Callable[[list[Wanted]], list[Tensor]]) -> list[list[Draw]]:
         kinds: dict[tuple[bool, Sampling], list[int]] = {}
         for index, row in enumerate(rows):
-            kinds.setdefault((row.mask.count <= _NARROW, row.sampling), []).append(index)
+            kinds.setdefault((row.mask.count <= NARROW, row.sampling), []).append(index)
         wanted = [
-            Wanted(
-                indices, np.unique(np.concatenate([m.ids for m in {rows[i].mask for i in indices}])) if narrow else None
-            )
+            Wanted(indices, union_columns(rows[i].mask for i in indices) if narrow else None)
             for (narrow, _), indices in kinds.items()
         ]
         results, order = [], []
@@ -75,13 +77,11 @@ class Sampler:
 
     def _draw(self, rows: list[Row], logits: Tensor, columns: np.ndarray | None) -> Tensor:
         device, sampling, width = logits.device, rows[0].sampling, logits.shape[1]
+        masks = [row.mask for row in rows]
         if columns is None:
-            scores = self._biases.stack([row.mask for row in rows], _padded(width), device)
+            scores = self._biases.stack(masks, _padded(width), device)
         else:
-            bias = np.full((len(rows), _padded(width)), -np.inf, np.float32)
-            for index, row in enumerate(rows):
-                bias[index, columns.searchsorted(row.mask.ids)] = 0
-            scores = torch.from_numpy(bias).to(device)
+            scores = narrow_bias(masks, columns, _padded(width), device)
         scores[:, :width].add_(logits, alpha=1 / sampling.temperature)
         kept = truncate(scores, sampling) if sampling.truncates else None
 

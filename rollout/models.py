@@ -1,0 +1,55 @@
+"""What the sampler and the trainers both need to know about a transformers model."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+# In these, tokens meet only in attention, and positions come only from `position_ids`, so a tree of sequences can
+# go through them at once. The tests compare each with a plain forward pass.
+TREE_MODEL_TYPES = frozenset(
+    """cohere gemma gemma2 gemma3_text gpt2 gpt_neox granite llama mistral mixtral olmo2 phi phi3 qwen2 qwen3
+    qwen3_moe smollm3 starcoder2""".split()  # noqa: SIM905
+)
+NARROW = 1024  # a mask with at most this many tokens needs only those rows of the output layer
+
+
+def takes_trees(model: Any) -> bool:
+    config = model.config
+    if getattr(config, "use_bidirectional_attention", False) or not getattr(config, "is_causal", True):
+        return False
+    adapters = getattr(model, "peft_config", {}).values()
+    by_position = any(a.is_prompt_learning or getattr(a, "alora_invocation_tokens", None) for a in adapters)
+    return config.model_type in TREE_MODEL_TYPES and not by_position
+
+
+def unwrap(model: Any) -> Any:
+    """The model inside DistributedDataParallel and torch.compile."""
+    while isinstance(model, nn.parallel.DistributedDataParallel) or hasattr(model, "_orig_mod"):
+        model = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model._orig_mod
+    return model
+
+
+def head_logits(head: Any, hidden: Tensor, columns: Tensor | None) -> Tensor:
+    """The output layer's result for the tokens in `columns`, or for all."""
+    if columns is None:
+        return head(hidden)
+    if type(head) is not nn.Linear or "forward" in vars(head):
+        return head(hidden)[:, columns]
+    return nn.functional.linear(hidden, head.weight[columns], None if head.bias is None else head.bias[columns])
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Turns off dropout and gradients, and then gives each module its own mode back."""
+    training = [module for module in model.modules() if module.training]
+    try:
+        for module in training:
+            module.training = False
+        with torch.no_grad():
+            yield
+    finally:
+        for module in training:
+            module.training = True

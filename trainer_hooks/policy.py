@@ -1,0 +1,120 @@
+"""A model's logprobs for trajectories, under the masks and the temperature that they were sampled with."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rollout.errors import InputError, ModelError
+from rollout.models import evaluating, head_logits, takes_trees, unwrap
+from rollout.types import Trajectory
+from trainer_hooks.batches import pack, pad
+from trainer_hooks.replay import rebuild_picks, score
+
+
+@dataclass(frozen=True)
+class PolicyOutputs:
+    """One tensor for each trajectory. All are differentiable."""
+
+    logprobs: list[Tensor]  # float32, aligned with token_ids, and 0 on context and forced tokens
+    entropies: list[Tensor] | None  # likewise
+    hidden_states: list[Tensor] | None  # [sampled token, channel]: the state that each was sampled from
+    aux_loss: Tensor | None  # a mixture of experts' load-balancing loss, for the whole batch
+
+
+def policy_logprobs(
+    model: Any, tokenizer: Any, trajectories: Sequence[Trajectory], *, packed: bool | None = None
+) -> list[Tensor]:
+    """One differentiable tensor for each trajectory, aligned with its `token_ids`."""
+    return policy_outputs(model, tokenizer, trajectories, packed=packed).logprobs
+
+
+def reference_logprobs(model: Any, tokenizer: Any, trajectories: Sequence[Trajectory]) -> list[Tensor]:
+    """As `policy_logprobs`, without gradients or dropout. A peft model's reference is its base model."""
+    model = unwrap(model)
+    with model.disable_adapter() if hasattr(model, "disable_adapter") else nullcontext(), evaluating(model):
+        return policy_logprobs(model, tokenizer, trajectories)
+
+
+def policy_outputs(
+    model: Any,
+    tokenizer: Any,
+    trajectories: Sequence[Trajectory],
+    *,
+    entropy: bool = False,
+    hidden_states: bool = False,
+    aux_loss: bool = False,
+    packed: bool | None = None,
+) -> PolicyOutputs:
+    """Runs the trajectories through `model` in one forward pass, prefix-packed by default wherever that is exact."""
+    if not len(trajectories) or not all(isinstance(t, Trajectory) for t in trajectories):
+        raise InputError("trajectories must be a flat list of Trajectory objects, and not an empty one")
+    bare = unwrap(model)
+    packable = takes_trees(bare) and bare.config._attn_implementation in ("sdpa", "eager") and not aux_loss
+    if packed and not packable:
+        raise ModelError("prefix packing needs a model type that tree decoding serves, sdpa or eager, and no aux_loss")
+    if packable if packed is None else packed:
+        needed = [t.token_ids[: np.flatnonzero(t.loss_mask).max(initial=1)] for t in trajectories]
+        batch = pack(needed, bare.config.hidden_size)
+        inputs, places = batch.model_inputs(bare), [path.tolist() for path in batch.places]
+    else:
+        padded = pad(trajectories, device=bare.device)
+        inputs = {"input_ids": padded.input_ids, "attention_mask": padded.attention_mask}
+        places = np.arange(padded.input_ids.numel()).reshape(len(trajectories), -1).tolist()
+
+    width = bare.config.get_text_config().vocab_size
+    picks = [rebuild_picks(t, tokenizer, width, path) for t, path in zip(trajectories, places, strict=True)]
+    counts, flat = [len(own) for own in picks], [pick for own in picks for pick in own]
+    hidden, output = _forward(model, inputs | ({"output_router_logits": True} if aux_loss else {}))
+    # With nothing sampled, the zeros still depend on every weight, as backward() and DDP expect.
+    scored = (
+        score(flat, hidden, partial(_project, bare), entropy)
+        if flat
+        else output.logits.float().flatten()[:0, None].expand(0, 2)
+    )
+
+    sampled = torch.from_numpy(np.concatenate([t.loss_mask for t in trajectories]) > 0).to(scored.device)
+    aligned = scored.new_zeros(len(sampled), 2).index_put((sampled,), scored)
+    logprobs, entropies = (list(column.split([len(t.token_ids) for t in trajectories])) for column in aligned.unbind(1))
+    states = list(hidden[[pick.place for pick in flat]].split(counts)) if hidden_states else None
+    return PolicyOutputs(logprobs, entropies if entropy else None, states, output.aux_loss if aux_loss else None)
+
+
+def _forward(model: Any, inputs: dict[str, Any]) -> tuple[Tensor, Any]:
+    """The hidden states that reach the output layer, as [place, channel]. That layer gets only the first one."""
+    bare, captured = unwrap(model), []
+
+    def capture(_: Any, arguments: tuple[Tensor, ...]) -> tuple[Tensor]:
+        captured.append(arguments[0])
+        return (arguments[0][:1, :1],)
+
+    with bare.get_output_embeddings().register_forward_pre_hook(capture):
+        output = model(**inputs, use_cache=False)
+    if len(captured) != 1 or captured[0].shape[:2] != inputs["input_ids"].shape:
+        raise ModelError(f"{type(bare).__name__} does not pass one hidden state for each token to its output layer")
+    hidden = captured[0].flatten(0, 1)
+    if not takes_trees(bare):
+        with torch.no_grad():
+            own, found = output.logits[0].float(), _project(bare, hidden[:1], None).float()
+        if own.shape != found.shape or (own - found).abs().max() > 0.02 * own.abs().max():
+            raise ModelError(f"{type(bare).__name__} changes its logits after the output layer in an unknown way")
+    return hidden, output
+
+
+def _project(model: Any, hidden: Tensor, columns: Tensor | None) -> Tensor:
+    """The output layer, and what the model's own forward does to its result."""
+    logits, config = head_logits(model.get_output_embeddings(), hidden, columns), model.config.get_text_config()
+    if scale := getattr(config, "logit_scale", None):
+        logits = logits * scale
+    if scaling := getattr(config, "logits_scaling", None):
+        logits = logits / scaling
+    if cap := getattr(config, "final_logit_softcapping", None):
+        logits = (logits / cap).tanh() * cap
+    return logits
