@@ -17,7 +17,15 @@ if TYPE_CHECKING:
         Until,
         Vocabulary,
     )
-    from rollout.errors import BudgetError, ConstraintError, InputError, ModelError, RolloutError, TrieFullError
+    from rollout.errors import (
+        BudgetError,
+        ConstraintError,
+        InputError,
+        ModelError,
+        RewardError,
+        RolloutError,
+        TrieFullError,
+    )
     from rollout.logits_processor import ReachabilityLogitsProcessor
     from rollout.manager import RolloutManager
     from rollout.runs import read_run
@@ -36,6 +44,7 @@ __all__ = [
     "ReachabilityLogitsProcessor",
     "Regex",
     "Result",
+    "RewardError",
     "RolloutError",
     "RolloutManager",
     "Sequence",

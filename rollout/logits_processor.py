@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import GenerationMixin, LogitsProcessor
 
 from rollout.biases import Biases
-from rollout.constraints import Constraint, Cursor, FreeText, Vocabulary
+from rollout.constraints import Constraint, Cursor, FreeText, Mask, Vocabulary
 from rollout.errors import ConstraintError, InputError, RolloutError
 
 _GENERATE = inspect.unwrap(GenerationMixin.generate).__code__
@@ -53,7 +53,10 @@ class ReachabilityLogitsProcessor(LogitsProcessor):
             except RolloutError as error:
                 raise type(error)(f"row {row}: {error}") from None
         self.max_new_tokens = max(cursor.remaining for cursor in self._starts)
-        self._ended = FreeText().compile(self.vocabulary).start(1).mask  # the end tokens alone
+        # A row that has ended gets one end token only, and if possible one at which `generate` stops.
+        stops = [] if model is None else np.ravel(model.generation_config.eos_token_id).tolist()
+        end = next(i for i in (*stops, tokenizer.eos_token_id, *self.vocabulary.end_token_ids) if i is not None)
+        self._ended, self._pad = Mask(self.vocabulary.size, ids=np.array([end], np.int32)), tokenizer.pad_token_id
         self._biases = Biases()
         self.reset()
 
@@ -68,7 +71,10 @@ class ReachabilityLogitsProcessor(LogitsProcessor):
         if len(ids) % len(self._starts):
             raise InputError(f"{len(ids)} rows cannot be shared among {len(self._starts)} constraints or budgets")
         if scores.shape[1] < self.vocabulary.size:
-            raise InputError(f"the logits cover {scores.shape[1]} of {self.vocabulary.size} tokens; pass model=")
+            raise InputError(
+                f"the logits cover {scores.shape[1]} of {self.vocabulary.size} tokens. Pass model= if the tokenizer "
+                "is wider than the model. An assistant model must have the same vocabulary."
+            )
         if call is not self._call or not np.array_equal(ids[:, : self._prompts.shape[1]], self._prompts):
             self._call, self._prompts, self._latest = call, ids.copy(), {}
 
@@ -104,10 +110,11 @@ class ReachabilityLogitsProcessor(LogitsProcessor):
             try:
                 cursor.advance(token)
             except ConstraintError as error:
-                if speculative:
+                if speculative or (token == self._pad and self._ended.forced in cursor.mask.ids):
                     return None
                 raise ConstraintError(
-                    f"row {row}: {error}. Did a later logits processor remove all allowed tokens?"
+                    f"row {row}: {error}. Did a stopping criterion cut the row, "
+                    "or a later logits processor remove all allowed tokens?"
                 ) from None
             if cursor.done:
                 return None

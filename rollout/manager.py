@@ -21,9 +21,9 @@ from rollout.hashing import stable_hash
 from rollout.prompts import encode_prompt
 from rollout.rewards import RESERVED_COLUMNS, RewardFunction, Rewards
 from rollout.trie import TrajectoryTrie
-from rollout.types import NO_VERSION, Result, Sampling, Task, Trajectory, is_count
+from rollout.types import MAX_GROUP_SIZE, NO_VERSION, Result, Sampling, Task, Trajectory, is_count
 
-MAX_GROUP_SIZE = 1_000_000
+_MAX_HELD_REFUSALS = 256
 
 logger = logging.getLogger(__name__)
 
@@ -128,23 +128,33 @@ class RolloutManager:
         refused: deque[Result] = deque()
         running: dict[Request, Result] = {}
 
+        items, more = iter(items), True
+
         def requests() -> Iterator[Request]:
+            nonlocal more
             for item in items:
                 if isinstance(item, Result):
                     refused.append(item)
+                    if len(refused) == _MAX_HELD_REFUSALS:
+                        more = True
+                        return
                 else:
                     running[item.request] = item.result
                     yield item.request
 
-        with self._turn(), closing(self.backend.sample(requests())) as finished:
-            for request, samples in finished:
-                result = running.pop(request)
-                group = [self._trajectory(result.task_id, i, request, sample) for i, sample in enumerate(samples)]
-                group = [self._record(trajectory) for trajectory in self._rewards.score(result.task, group)]
+        with self._turn():
+            while more:  # again only if a long run of refused tasks paused the reading
+                more = False
+                with closing(self.backend.sample(requests())) as finished:
+                    for request, samples in finished:
+                        result = running.pop(request)
+                        group = [self._trajectory(result.task_id, i, request, s) for i, s in enumerate(samples)]
+                        group = [self._record(trajectory) for trajectory in self._rewards.score(result.task, group)]
+                        while refused:
+                            yield refused.popleft()
+                        yield replace(result, group=group)
                 while refused:
                     yield refused.popleft()
-                yield replace(result, group=group)
-        yield from refused
 
     def _prepare(
         self, tasks: Iterable[Task], group_size: int, seed: int | None, sampling: Sampling
@@ -160,7 +170,7 @@ class RolloutManager:
 
         def prepare(index: int, task: Task) -> _Accepted | Result:
             if not isinstance(task, Task):
-                raise InputError(f"task {index} is not a Task: {task!r:.80}")
+                return Result(index, str(index), task, [], InputError(f"{task!r:.80} is not a Task"))
             result = Result(index, str(index if task.id is None else task.id), task, [])
             try:
                 request = self._request(result.task_id, task, sampling)

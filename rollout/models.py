@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rollout.errors import ModelError
+
 # In these, tokens meet only in attention, and positions come only from `position_ids`, so a tree of sequences can
 # go through them at once. The tests compare each with a plain forward pass.
 TREE_MODEL_TYPES = frozenset(
@@ -20,9 +22,26 @@ def takes_trees(model: Any) -> bool:
     config = model.config
     if getattr(config, "use_bidirectional_attention", False) or not getattr(config, "is_causal", True):
         return False
+    if "sliding_attention" in (getattr(config, "layer_types", None) or ()) and not getattr(
+        config, "use_sliding_window", True
+    ):
+        return False  # its masks and its attention layers disagree about the window
     adapters = getattr(model, "peft_config", {}).values()
-    by_position = any(a.is_prompt_learning or getattr(a, "alora_invocation_tokens", None) for a in adapters)
-    return config.model_type in TREE_MODEL_TYPES and not by_position
+    plain_lora = all(a.peft_type == "LORA" and not getattr(a, "alora_invocation_tokens", None) for a in adapters)
+    return config.model_type in TREE_MODEL_TYPES and plain_lora
+
+
+@contextmanager
+def loading(name: object) -> Iterator[None]:
+    """transformers and its formats raise many kinds of error for a model or a tokenizer that cannot be loaded."""
+    try:
+        yield
+    except Exception as error:
+        raise ModelError(f"{name} cannot be loaded: {type(error).__name__}: {error}") from error
+
+
+def is_autocasting() -> bool:
+    return any(map(torch.is_autocast_enabled, ("cpu", "cuda")))
 
 
 def unwrap(model: Any) -> Any:

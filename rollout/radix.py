@@ -15,7 +15,7 @@ class Node:
     def __init__(self, edge: bytes, parent: Node | None, pins: int = 0) -> None:
         self.edge, self.parent = edge, parent
         self.children: dict[bytes, Node] | None = None  # by the first token of their edges
-        self.keys: dict[int, None] | None = None  # the sequences that end here
+        self.keys: set[int] | None = None  # the sequences that end here
         self.pins = pins  # pinned sequences that pass through or end here
 
 
@@ -50,14 +50,14 @@ class RadixTree:
             node = self._attach(Node(data[at:], node))
             self.nodes, self.tokens = self.nodes + 1, self.tokens + len(node.edge) // WIDTH
         if node.keys is None:
-            node.keys = {}
-        node.keys[key] = None
+            node.keys = set()
+        node.keys.add(key)
         return node
 
     def remove(self, node: Node, key: int) -> None:
         """Drops a sequence that is not pinned, and all tokens that it alone held."""
         assert node.keys is not None
-        del node.keys[key]
+        node.keys.remove(key)
         while node.parent is not None and not node.keys and len(node.children or ()) < 2:
             self.nodes -= 1
             if node.children:

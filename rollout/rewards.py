@@ -6,9 +6,11 @@ import asyncio
 import inspect
 import logging
 import math
+import threading
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import replace
+from functools import cache
 from typing import Any, TypeAlias
 
 from rollout.errors import InputError, RewardError
@@ -61,16 +63,27 @@ class Rewards:
         return scored
 
 
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One loop for all async rewards: their clients are bound to a loop, and the caller may be inside another."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="rewards", daemon=True).start()
+    return loop
+
+
 def _call(function: RewardFunction, task: Task, group: list[Trajectory]) -> list[float | None]:
     chat = not isinstance(task.prompt, str) and hasattr(task.prompt[0], "keys")
     values = function(
         prompts=[deepcopy(task.prompt) for _ in group],
         completions=[[{"role": "assistant", "content": t.text}] if chat else t.text for t in group],
         completion_ids=[trajectory.completion_ids.tolist() for trajectory in group],
-        **{name: [value] * len(group) for name, value in task.columns.items()},
+        **{
+            name: [deepcopy(value) if isinstance(value, list | dict | set) else value for _ in group]
+            for name, value in task.columns.items()
+        },
     )
     if inspect.iscoroutine(values):
-        values = asyncio.run(values)
+        values = asyncio.run_coroutine_threadsafe(values, _event_loop()).result()
     if isinstance(values, str | dict) or not hasattr(values, "__len__") or len(values) != len(group):
         raise RewardError(f"it must return a list of {len(group)} numbers, not {values!r:.80}")
     if any(isinstance(value, str) or (value is not None and not math.isfinite(value)) for value in values):

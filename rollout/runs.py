@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import os
 import time
 from collections.abc import Iterator, Mapping
@@ -14,7 +15,8 @@ from typing import IO, Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-import yaml
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
 
 from rollout.constraints import Constraint
 from rollout.errors import InputError
@@ -83,8 +85,9 @@ class RunWriter:
     def __init__(self, folder: Path, settings: Mapping[str, Any]) -> None:
         check_unused(folder)
         folder.mkdir(parents=True, exist_ok=True)
-        with (folder / SETTINGS_FILE).open("x", encoding="utf-8") as file:  # of two writers, only one gets past this
-            yaml.safe_dump({"format_version": FORMAT_VERSION, **settings}, file, sort_keys=False)
+        self._settings = {"format_version": FORMAT_VERSION, "complete": False, **settings}
+        with (folder / SETTINGS_FILE).open("xb") as file:  # of two writers, only one gets past this
+            YAML().dump(self._settings, file)
         self.folder = folder
         self._rows: list[dict[str, Any]] = []
         self._shards = self._tokens = 0
@@ -93,9 +96,11 @@ class RunWriter:
     def __enter__(self) -> RunWriter:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, error: object, *_: object) -> None:
         if self._rows or not self._shards:
             self._save()
+        with new_file(self.folder / SETTINGS_FILE) as file:
+            YAML().dump(self._settings | {"complete": error is None, "shards": self._shards}, file)
 
     def add(self, result: Result) -> None:
         shared = {"prompt": json.dumps(result.task.prompt), "columns": json.dumps(result.task.columns)}
@@ -105,8 +110,8 @@ class RunWriter:
             self._save()
 
     def add_failure(self, task_id: str, cause: str) -> None:
-        with (self.folder / FAILURES_FILE).open("a", encoding="utf-8") as file:
-            yaml.safe_dump([{"task_id": task_id, "error": cause}], file, sort_keys=False)
+        with (self.folder / FAILURES_FILE).open("ab") as file:
+            file.write(f"- {json.dumps({'task_id': task_id, 'error': cause})}\n".encode())
 
     def _save(self) -> None:
         # If this is interrupted, the next call writes the same shard again, so no row is lost or doubled.
@@ -131,9 +136,18 @@ def read_rows(folder: str | Path) -> Iterator[dict[str, Any]]:
     shards = sorted(Path(folder).glob("part-*.parquet"))
     if not shards:
         raise InputError(f"{folder} is not a run: it has no part-*.parquet files")
-    for number, shard in enumerate(shards):
-        if shard.name != f"part-{number:06}.parquet":
-            raise InputError(f"{folder} lacks part-{number:06}.parquet, or has a stray {shard.name}")
+    try:
+        status = dict(YAML(typ="safe").load(Path(folder, SETTINGS_FILE)))
+    except (OSError, TypeError, ValueError, YAMLError) as error:
+        raise InputError(f"{Path(folder, SETTINGS_FILE)} cannot be read: {error}") from None
+    expected = {f"part-{number:06}.parquet" for number in range(status.get("shards", len(shards)))}
+    if odd := sorted(expected ^ {shard.name for shard in shards}):
+        raise InputError(
+            f"{folder} is not as it was written: {odd[0]} is {'missing' if odd[0] in expected else 'stray'}"
+        )
+    if not status.get("complete"):
+        logging.getLogger(__name__).warning("%s was stopped or is still running, so it lacks some prompts", folder)
+    for shard in shards:
         try:
             with pq.ParquetFile(shard) as file:
                 version = (file.schema_arrow.metadata or {}).get(_VERSION_KEY, b"none").decode()

@@ -89,7 +89,7 @@ def _parse(line: str) -> tuple[dict[str, Any], dict[str, Any]]:
             columns[key] = value
         elif name in own:
             raise InputError(f'it has two columns called "{name}"')
-        elif value not in (None, ""):
+        elif value not in (None, "") and value == value:  # pandas writes a gap as NaN
             own[name] = value
     return own, columns
 

@@ -197,7 +197,7 @@ class TrajectoryTrie:
             while not node.keys:
                 assert node.children
                 node = next(reversed(node.children.values()))
-            key = next(reversed(node.keys))
+            node.keys.add(key := node.keys.pop())  # iterating would skip over all that was removed
             self._use(key)
             return Match(matched // WIDTH, key)
 
@@ -278,7 +278,7 @@ class TrajectoryTrie:
                 ids = np.frombuffer(node.edge, np.int32).tolist()
                 shown = repr(decode(ids)) if decode else str(ids)
                 shown = shown if len(shown) <= 80 else f"{shown[:48]} ... {shown[-27:]}"
-                records = [(key, self._pinned.get(key) or self._loose[key]) for key in islice(node.keys or (), 16)]
+                records = [(key, self._pinned.get(key) or self._loose[key]) for key in sorted(node.keys or ())[:16]]
                 ends = [f"#{key} v{record.version}{' pinned' * bool(record.pins)}" for key, record in records]
                 ends += ["..."] * (len(node.keys or ()) > len(ends))
                 lines.append(f"{'  ' * depth}{shown} ({len(ids)} tokens){' <- ' * bool(ends)}{', '.join(ends)}")

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
+MAX_GROUP_SIZE = 1_000_000
 NO_VERSION = -1  # the version of a context token
 
 

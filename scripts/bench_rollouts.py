@@ -7,14 +7,12 @@ the schemas. The peer runs at each batch size, and its best one is the baseline.
 """
 
 import argparse
-import json
 import time
 
 import torch
-import xgrammar
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from workloads import CALLS_BUDGET, GROUP_SIZE, MODEL, calls, is_right_call, is_valid_call, read_rows
-from xgrammar.contrib.hf import LogitsProcessor
+from xgrammar_peer import XgrammarSampler
 
 from rollout import JsonSchema, RolloutManager, Task
 
@@ -27,22 +25,19 @@ def ours(manager, rows):
     return [(row, t.text, len(t.completion_ids), t.finish_reason == "budget") for row, t in pairs]
 
 
-def peer(model, tokenizer, compiler, rows, prompts_a_batch):
+def peer(sampler, rows, prompts_a_batch):
     torch.manual_seed(0)
-    compiler.clear_cache()
-    found = []
+    sampler.compiler.clear_cache()
+    tokenizer, found = sampler.tokenizer, []
     for start in range(0, len(rows), prompts_a_batch):
         batch = [row for row in rows[start : start + prompts_a_batch] for _ in range(GROUP_SIZE)]
-        grammars = [compiler.compile_json_schema(json.dumps(row["schema"]), any_whitespace=False) for row in batch]
-        inputs = tokenizer.apply_chat_template(
-            [row["prompt"] for row in batch], add_generation_prompt=True, padding=True, return_tensors="pt"
-        ).to(model.device)
-        options = {"do_sample": True, "top_k": 0, "max_new_tokens": CALLS_BUDGET}
-        output = model.generate(**inputs, logits_processor=[LogitsProcessor(grammars)], **options)
-        for row, ids in zip(batch, output[:, inputs["input_ids"].shape[1] :].tolist(), strict=True):
-            ended = tokenizer.eos_token_id in ids
-            length = ids.index(tokenizer.eos_token_id) if ended else len(ids)
-            found.append((row, tokenizer.decode(ids[:length]), length + ended, not ended))
+        _, completions = sampler.sample(
+            [row["prompt"] for row in batch], [row["schema"] for row in batch], CALLS_BUDGET
+        )
+        for row, ids in zip(batch, completions, strict=True):
+            found.append(
+                (row, tokenizer.decode(ids, skip_special_tokens=True), len(ids), ids[-1] != tokenizer.eos_token_id)
+            )
     return found
 
 
@@ -68,21 +63,19 @@ def main():
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 4, 16], help="the peer's prompts a batch")
     options = parser.parse_args()
     rows, warm = calls(options.calls, options.offset), read_rows(options.calls)[11:12]
-    tokenizer = AutoTokenizer.from_pretrained(MODEL, padding_side="left")
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=options.dtype)
     manager = RolloutManager.from_pretrained(
         model.to("cuda" if torch.cuda.is_available() else "cpu"), tokenizer=tokenizer
     )
-    compiler = xgrammar.GrammarCompiler(
-        xgrammar.TokenizerInfo.from_huggingface(tokenizer, vocab_size=model.config.vocab_size)
-    )
+    sampler = XgrammarSampler(model, tokenizer)
     ours(manager, warm)
-    peer(model, tokenizer, compiler, warm, 1)
+    peer(sampler, warm, 1)
 
     print("| engine | valid | right | ended by the budget | valid/s | tokens/s |\n|---|---|---|---|---|---|")
     rate = report("reach-rollout", lambda: ours(manager, rows))
     rates = [
-        report(f"generate + xgrammar, batch {n * GROUP_SIZE}", lambda n=n: peer(model, tokenizer, compiler, rows, n))
+        report(f"generate + xgrammar, batch {n * GROUP_SIZE}", lambda n=n: peer(sampler, rows, n))
         for n in options.batches
     ]
     print(f"\n{rate / max(rates):.1f} times the peer's best")

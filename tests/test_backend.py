@@ -2,11 +2,14 @@
 
 import copy
 import random
+import subprocess
+import sys
 from collections import Counter
 
 import numpy as np
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from scipy import stats
 from support import PERSON, SETTINGS, SMOL, TASKS, plain_logprobs, tiny_model
 
@@ -186,3 +189,51 @@ def test_longrope_is_served_only_where_its_positions_are_fixed(tokenizer):
     assert_exact(manager.generate([Task([9] * 20, None, 12)], 2, seed=0), model, tokenizer)
     with pytest.raises(BudgetError, match="LongRoPE"):
         manager.generate([Task([9] * 20, None, 13)])
+
+
+def test_the_sampler_follows_a_shared_models_adapters(tokenizer):
+    model = get_peft_model(tiny_model(tokenizer), LoraConfig(target_modules=["v_proj"], init_lora_weights=False)).eval()
+    model.add_adapter("other", LoraConfig(target_modules=["up_proj"], init_lora_weights=False))
+    manager = RolloutManager.from_pretrained(model, tokenizer=tokenizer)
+    assert isinstance(manager.backend.runner, TreeRunner)
+    for change in (model.merge_adapter, model.unmerge_adapter, lambda: model.set_adapter("other")):
+        change()
+        assert_exact(manager.generate(TASKS[:1], 2, seed=0), model, tokenizer)
+    with model.disable_adapter():
+        assert_exact(manager.generate(TASKS[:1], 2, seed=0), model, tokenizer)
+
+
+def test_an_adapter_that_looks_at_the_sequence_takes_the_slow_path(tokenizer):
+    config = LoraConfig(
+        task_type="CAUSAL_LM", target_modules=["v_proj"], alora_invocation_tokens=[9], init_lora_weights=False
+    )
+    model = get_peft_model(tiny_model(tokenizer), config).eval()
+    groups = RolloutManager.from_pretrained(model, tokenizer=tokenizer).generate([Task([8, 9, 10], None, 6)], 2, seed=0)
+    assert_exact(groups, model, tokenizer)
+
+
+def test_limits_follow_a_model_that_is_converted(tokenizer):
+    model = tiny_model(tokenizer, "gpt2").half()
+    manager = RolloutManager.from_pretrained(model, tokenizer=tokenizer, kv_cache_gb=200 * 512 / 2**30)
+    assert manager.backend.length_limit[0] == 200
+    model.float()
+    assert manager.backend.length_limit[0] == 100
+    assert_exact(manager.generate(TASKS[2:], 2, seed=0), model, tokenizer)
+    model.resize_token_embeddings(400)
+    with pytest.raises(ModelError, match="resized"):
+        manager.generate(TASKS[2:])
+
+
+def test_long_prompts_and_large_groups_in_blocks(model, tokenizer, monkeypatch):
+    monkeypatch.setattr(attention, "_MAX_MASK_CELLS", 5000)
+    manager = RolloutManager.from_pretrained(model, tokenizer=tokenizer)
+    manager.backend.runner.use_kernel = False
+    assert_exact(manager.generate([Task(list(range(9, 200)), None, 5)], 40, seed=0), model, tokenizer)
+
+
+def test_the_callers_thread_limit_stands(model_folder):
+    code = f"import torch, rollout; torch.set_num_threads(1); rollout.RolloutManager.from_pretrained({model_folder!r})"
+    assert (
+        subprocess.run([sys.executable, "-c", code + "; exit(torch.get_num_threads() - 1)"], check=False).returncode
+        == 0
+    )

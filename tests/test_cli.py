@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -8,7 +9,7 @@ import datasets
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-import yaml
+from ruamel.yaml import YAML
 from support import PERSON, plain_logprobs, validator
 
 from rollout import read_run, runs
@@ -77,19 +78,50 @@ def test_bad_rows_are_reported_and_the_others_still_run(generate, capsys):
     ]
     assert generate(ROWS + bad) == 1
     assert re.search(r"task tight: budget 3 is below the \d+ tokens", capsys.readouterr().err)
-    causes = {failure["task_id"]: failure["error"] for failure in yaml.safe_load(Path("run/failures.yaml").read_text())}
+    causes = {failure["task_id"]: failure["error"] for failure in YAML().load(Path("run/failures.yaml"))}
     assert causes["4"].startswith("line 5: it is not valid JSON")
     assert '"prompt" is missing' in causes["blank"]
-    assert len(yaml.safe_load(Path("run/failures.yaml").read_text())) == 5
+    assert len(YAML().load(Path("run/failures.yaml"))) == 5
     assert len(datasets.load_dataset(str(Path("run").resolve()), split="train", cache_dir="cache")) == 9
 
 
-def test_an_interrupted_run_keeps_its_finished_groups(generate):
+@pytest.mark.parametrize("signal", [2, 15])
+def test_an_interrupted_run_keeps_its_finished_groups(generate, signal, caplog):
     Path("stop.py").write_text(
-        "def f(answer, **_):\n    if answer[0] == 'a':\n        raise KeyboardInterrupt\n    return [1] * 3\n"
+        "import signal\ndef f(answer, **_):\n"
+        f"    if answer[0] == 'a':\n        signal.raise_signal({signal})\n    return [1] * 3\n"
     )
     assert generate(ROWS[:2], "--reward", "stop.py:f") == 130
     assert [t.task_id for t in read_run("run")] == ["7"] * 3
+    assert "was stopped" in caplog.text
+
+
+def test_config_values_keep_their_meaning(tmp_path):
+    (tmp_path / "c.yaml").write_text(
+        "model: m\nregex: '#+'  # a note\nschema: {enum: [NO, yes, 12:30, 1e-5]}\noutput: ~/a"
+    )
+    config = Config.load(str(tmp_path / "c.yaml"), {})
+    assert (config.regex, config.json_schema, config.output) == (
+        "#+",
+        {"enum": ["NO", "yes", "12:30", 1e-5]},
+        Path.home() / "a",
+    )
+    (tmp_path / "k.json").write_text(json.dumps({"type": "choice", "options": ["😀"]}, indent="\t"))
+    assert Config.load(None, {"model": "m", "constraint": tmp_path / "k.json"}).default_constraint().options == ["😀"]
+
+
+def test_a_model_that_cannot_be_loaded_whole_is_refused(generate, model_folder, capsys):
+    shutil.copytree(model_folder, "deeper")
+    config = json.loads(Path("deeper/config.json").read_text())
+    Path("deeper/config.json").write_text(json.dumps(config | {"num_hidden_layers": 3}))
+    Path("empty").mkdir()
+    for flags, message in [
+        ("--model deeper", "random"),
+        ("--model empty", "cannot be loaded"),
+        ("--device cuda:99", "cuda:99"),
+    ]:
+        assert generate(ROWS, *flags.split()) == 2
+        assert message in capsys.readouterr().err
 
 
 def test_a_run_is_never_overwritten(generate, capsys):
@@ -103,7 +135,7 @@ def test_a_run_is_never_overwritten(generate, capsys):
 def test_a_damaged_run_is_refused_and_leaves_no_export(generate, capsys, damage, monkeypatch):
     monkeypatch.setattr(runs, "_SHARD_TOKENS", 1)
     generate(ROWS)
-    shard = Path("run/part-000001.parquet")
+    shard = Path("run/part-000002.parquet")
     if damage == "newer":
         pq.write_table(pq.read_table(shard).replace_schema_metadata({"reach_rollout_format": "99"}), shard)
     elif damage == "cut":
@@ -111,7 +143,7 @@ def test_a_damaged_run_is_refused_and_leaves_no_export(generate, capsys, damage,
     else:
         shard.unlink()
     assert main(["export", "run", "--output", "out/rl.jsonl"]) == 2
-    assert "part-000001.parquet" in capsys.readouterr().err
+    assert "part-000002.parquet" in capsys.readouterr().err
     assert not list(Path("out").iterdir())
 
 
@@ -129,7 +161,11 @@ def test_a_run_of_format_1_opens_whole():
     [
         ("group_sise: 4", "unknown setting 'group_sise' (did you mean 'group_size'?)"),
         ("budget: many", "budget: Input should be a valid integer"),
-        ("budget: 4\nbudget: 5", "'budget' is given twice"),
+        ("budget: 4\nbudget: 5", "duplicate key"),
+        ("regex: .* #### [0-9]+", "put the regex in quotes"),
+        ("regex: #### [0-9]+", "put the regex in quotes"),
+        ("schema: {name: a, schema: {type: string}}", "named wrapper"),
+        ("group_size: 2000000", "group_size"),
         ("temperature: 0", "temperature must be"),
         ("regex: a\nschema: {}", "only one of"),
         ("rewards: [nowhere:f]", "'nowhere:f' cannot be imported"),

@@ -1,3 +1,4 @@
+import asyncio
 import itertools
 import json
 import threading
@@ -213,3 +214,25 @@ def test_a_trajectory_too_large_for_the_trie_is_still_delivered(model, tokenizer
     )
     assert t.key is None
     assert t.text.startswith("{")
+
+
+def test_async_rewards_keep_one_loop_even_inside_another(model, tokenizer):
+    async def loop_id(completions, **_):
+        return [id(asyncio.get_running_loop())] * len(completions)
+
+    async def notebook():
+        return manager.generate([TASK] * 2)
+
+    manager = RolloutManager.from_pretrained(model, tokenizer=tokenizer, reward_funcs=loop_id)
+    (first,), (second,) = asyncio.run(notebook())
+    assert first.reward == second.reward > 0
+
+
+def test_a_long_run_of_refusals_is_not_held_back(manager):
+    read = itertools.count()
+    stream = manager.stream(TASK if n % 700 == 699 else "not a task" for n, _ in zip(range(1500), read, strict=False))
+    results = [next(stream)]
+    assert next(read) < 300
+    results += stream
+    assert sorted(result.index for result in results) == list(range(1500))
+    assert [result.index for result in results if result.group] == [699, 1399]

@@ -76,7 +76,16 @@ class WandbLogger:
 
     def samples(self, trajectories: Sequence[Trajectory]) -> dict[str, Any]:
         """A table of some of the trajectories, spread over the batch."""
-        columns = ["task_id", "version", "prompt", "completion", "reward", "finish_reason", "tokens", "logprob"]
+        columns: list[Any] = [
+            "task_id",
+            "version",
+            "prompt",
+            "completion",
+            "reward",
+            "finish_reason",
+            "tokens",
+            "logprob",
+        ]
         rows = [
             [
                 t.task_id,

@@ -78,9 +78,9 @@ class _Reachable(_Base):  # type: ignore[misc]
         self._unshuffled: Row | None = None
         self.trajectories: list[Trajectory] = []  # this process's latest batch
         if budget_penalty:
-            self.reward_funcs = [*self.reward_funcs, self._budget_rewards]
-            self.reward_func_names = [*self.reward_func_names, "closed_by_budget"]
-            self.reward_processing_classes = [*self.reward_processing_classes, None]
+            self.reward_funcs: list[Any] = [*self.reward_funcs, self._budget_rewards]
+            self.reward_func_names: list[str] = [*self.reward_func_names, "closed_by_budget"]
+            self.reward_processing_classes: list[Any] = [*self.reward_processing_classes, None]
             self.reward_weights: Tensor = torch.cat([self.reward_weights, torch.tensor([budget_penalty])])
 
     @property
@@ -108,8 +108,9 @@ class _Reachable(_Base):  # type: ignore[misc]
             if not isinstance(own.get("schema", ""), str):
                 raise InputError('the "schema" column must be JSON text: Arrow merges objects and fills in nulls')
             constraint = row_constraint(own)
-        budget = self._budget(row) if callable(self._budget) else self._budget
-        return Task(prompt, constraint, own.get("budget", self.max_completion_length) if budget is None else budget)
+        budget: Any = self._budget(row) if callable(self._budget) else self._budget
+        budget = own.get("budget", self.max_completion_length) if budget is None else budget
+        return Task(prompt, constraint, budget)
 
     def _sample(self, prompt_ids: list[list[int]], images: Any) -> list[list[int]]:
         if images or any(row.get("image") or row.get("images") for row in self._rows):
@@ -215,7 +216,7 @@ class _Reachable(_Base):  # type: ignore[misc]
         super().log(logs, start_time)
 
 
-class GRPOTrainer(_Reachable, trl.GRPOTrainer):  # type: ignore[misc]
+class GRPOTrainer(_Reachable, trl.GRPOTrainer):  # type: ignore[misc, name-defined]
     __doc__ = _Reachable.__doc__
 
     def _generate_single_turn(self, prompt_ids: Any, images: Any, num_generations: int) -> Any:
@@ -235,7 +236,7 @@ class GRPOTrainer(_Reachable, trl.GRPOTrainer):  # type: ignore[misc]
         return batch
 
 
-class RLOOTrainer(_Reachable, trl.RLOOTrainer):  # type: ignore[misc]
+class RLOOTrainer(_Reachable, trl.RLOOTrainer):  # type: ignore[misc, name-defined]
     __doc__ = _Reachable.__doc__
 
     def _generate_single_turn(self, prompt_ids: Any, images: Any, num_generations: int) -> Any:

@@ -39,7 +39,10 @@ class Sample:
 class Backend(Protocol):
     tokenizer: Any
     vocabulary: Vocabulary
-    length_limit: tuple[int, str]  # the most tokens in a prompt and its budget, and what sets that limit
+
+    @property
+    def length_limit(self) -> tuple[int, str]:
+        """The most tokens in a prompt and its budget, and what sets that limit."""
 
     def sample(self, requests: Iterable[Request]) -> Generator[tuple[Request, list[Sample]], None, None]:
         """Yields each request once, with its samples in the order of its seeds. Reads requests as it has room."""

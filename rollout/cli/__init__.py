@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import signal
 import sys
 from importlib import import_module
 from pathlib import Path
@@ -15,13 +16,17 @@ EXIT_SOME_FAILED, EXIT_REFUSED, EXIT_INTERRUPTED = 1, 2, 130
 def main(arguments: list[str] | None = None) -> int:
     options = vars(_parser().parse_args(arguments))
     command = import_module(f"rollout.cli.{options.pop('command')}")
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop saves as Ctrl-C does
     try:
         return EXIT_SOME_FAILED if command.run(**options) is False else 0
     except (RolloutError, OSError) as error:
         print(f"rollout: {error}", file=sys.stderr)
         return EXIT_REFUSED
     except KeyboardInterrupt:
+        print("rollout: interrupted", file=sys.stderr)
         return EXIT_INTERRUPTED
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def _parser() -> argparse.ArgumentParser:

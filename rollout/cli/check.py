@@ -14,7 +14,11 @@ def run(config: str | None, **flags: Any) -> None:
         raise InputError("give --schema, --regex or --constraint, or a config that has one of them")
     from transformers import AutoTokenizer
 
-    automaton = constraint.compile(AutoTokenizer.from_pretrained(settings.model, revision=settings.revision))
+    from rollout.models import loading
+
+    with loading(f"the tokenizer of {settings.model}"):
+        tokenizer = AutoTokenizer.from_pretrained(settings.model, revision=settings.revision)
+    automaton = constraint.compile(tokenizer)
     shortest = automaton.vocabulary.text(automaton.shortest())
     print(f"least budget     {automaton.min_tokens} tokens, the end token included")
     print(f"shortest output  {shortest if shortest and shortest.isprintable() else json.dumps(shortest)}")

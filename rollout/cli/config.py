@@ -3,18 +3,34 @@
 from __future__ import annotations
 
 import difflib
+import json
 import pkgutil
 import runpy
 import sys
+from itertools import pairwise
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-import yaml
-from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, PositiveFloat, PositiveInt, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    FiniteFloat,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+)
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
+from ruamel.yaml.events import ScalarEvent
 
 from rollout.constraints import Constraint, JsonSchema, Regex
 from rollout.errors import InputError
 from rollout.rewards import RewardFunction
+from rollout.types import MAX_GROUP_SIZE
+
+UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
 
 _CONSTRAINT_KEYS = ("schema", "regex", "constraint")
 
@@ -30,17 +46,17 @@ class Config(BaseModel):
     kv_cache_gb: PositiveFloat = Field(4.0, allow_inf_nan=False)
     max_samples: PositiveInt = 512
 
-    prompts: Path | None = None
+    prompts: UserPath | None = None
     limit: PositiveInt | None = None
     chat_template_kwargs: dict[str, Any] = {}
-    output: Path | None = None
+    output: UserPath | None = None
 
-    json_schema: dict[str, Any] | Path | None = Field(None, alias="schema")
+    json_schema: dict[str, Any] | UserPath | None = Field(None, alias="schema")
     regex: str | None = None
-    constraint: dict[str, Any] | Path | None = None
+    constraint: dict[str, Any] | UserPath | None = None
     budget: PositiveInt = 256
 
-    group_size: PositiveInt = 1
+    group_size: PositiveInt = Field(1, le=MAX_GROUP_SIZE)
     seed: int = 0
     temperature: float = 1.0
     top_k: int | None = None
@@ -64,7 +80,9 @@ class Config(BaseModel):
         if sum(value is not None for value in (self.json_schema, self.regex, self.constraint)) > 1:
             raise InputError("give only one of schema, regex and constraint")
         if self.json_schema is not None:
-            return JsonSchema(_read_text(self.json_schema) if isinstance(self.json_schema, Path) else self.json_schema)
+            return JsonSchema(
+                _read_mapping(self.json_schema) if isinstance(self.json_schema, Path) else self.json_schema
+            )
         if self.constraint is not None:
             spec = _read_mapping(self.constraint) if isinstance(self.constraint, Path) else self.constraint
             return Constraint.from_json(spec)
@@ -86,36 +104,26 @@ class Config(BaseModel):
         return functions
 
 
-class _Loader(yaml.SafeLoader):
-    """Refuses a key that is given twice, of which PyYAML would keep the last."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(
-                        problem=f"the key {key.value!r} is given twice", problem_mark=key.start_mark
-                    )
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
-def _read_text(path: Path) -> str:
+def _read_mapping(path: Path) -> Any:
     try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text") from None
-
-
-def _read_mapping(path: Path) -> dict[str, Any]:
-    try:
-        settings = yaml.load(_read_text(path), _Loader)
-    except (yaml.YAMLError, RecursionError) as error:
-        raise InputError(f"{path} is not valid YAML: {error}") from None
+        text = path.read_text(encoding="utf-8-sig")
+        settings = json.loads(text) if path.suffix.lower() not in (".yaml", ".yml") else _parse_yaml(text)
+    except (ValueError, YAMLError, RecursionError) as error:
+        raise InputError(f"{path} cannot be read: {error}") from None
     if not isinstance(settings, dict | None):
-        raise InputError(f"{path} must hold lines of the form `key: value`")
+        raise InputError(f"{path} must hold an object: in YAML, lines of the form `key: value`")
     return settings or {}
+
+
+def _parse_yaml(text: str) -> Any:
+    """YAML 1.2, in which `no` and `12:30` are strings. A pattern that a comment may have cut is refused."""
+    yaml, lines = YAML(typ="safe", pure=True), text.split("\n")
+    for key, value in pairwise(event for event in yaml.parse(text) if isinstance(event, ScalarEvent)):
+        end = value.end_mark if value.value else key.end_mark
+        unquoted = key.value in ("regex", "pattern", "delimiter", "const") and not value.style
+        if unquoted and lines[end.line][end.column :].lstrip(": \t").startswith("#"):
+            raise ValueError(f"line {end.line + 1}: # starts a comment, so put the {key.value} in quotes")
+    return YAML(typ="safe", pure=True).load(text)
 
 
 def _explain(problem: Any) -> str:

@@ -15,11 +15,12 @@ from rollout.constraints.engine.kernels import FAR
 from rollout.constraints.engine.machine import Machine, State
 from rollout.constraints.engine.masks import Mask
 from rollout.constraints.engine.threads import DONE, Threads
-from rollout.constraints.terms import Term
+from rollout.constraints.languages.dfa import TooLargeError
+from rollout.constraints.terms import NOTHING, Term
 from rollout.errors import BudgetError, ConstraintError
 
 FinishReason: TypeAlias = Literal["stop", "budget"]
-_Squeeze: TypeAlias = "tuple[State, int, _Squeeze] | None"
+_Squeeze: TypeAlias = "tuple[State, int, int, int, _Squeeze] | None"  # with the token before, and the one taken
 
 MAX_BUDGET = 10_000_000
 _NEARBY = 8  # a masked branch that is at most this much longer always counts as a way to go on
@@ -28,25 +29,28 @@ _NEARBY = 8  # a masked branch that is at most this much longer always counts as
 class Automaton:
     """A constraint compiled for one vocabulary. Safe to share between threads."""
 
-    def __init__(self, term: Term, index: Index, exact_length: bool = False, narrowed: Sequence[str] = ()) -> None:
+    def __init__(
+        self, term: Term, index: Index, exact_length: bool = False, narrowed: Sequence[str] = (), nearby: int = 0
+    ) -> None:
         self.vocabulary = index.vocabulary
         self.narrowed = tuple(narrowed)  # where only a part of the valid outputs can be generated, and why
-        self._term, self._index = term, index
+        self._term, self._index, self._nearby = term, index, max(nearby, _NEARBY)
         with index.lock:
             self._machine = Machine(term, index)
             self._exact = ExactLengths(self._machine) if exact_length else None
             self.min_tokens = self._machine.distances.of(self._machine.first)  # the end token included
         if self.min_tokens >= FAR:
             reasons = "".join(f"; {reason}" for reason in self.narrowed[:3])
-            raise ConstraintError(f"no output that this vocabulary can spell satisfies the constraint{reasons}")
+            cause = "its parts contradict each other" if term is NOTHING else "it never ends, or no tokens can spell it"
+            raise ConstraintError(f"no output satisfies the constraint: {cause}{reasons}")
 
     def accepts(self, text: str) -> bool:
         """Whether `text` satisfies the constraint, however it is split into tokens."""
         data, threads = text.encode(errors="surrogatepass"), Threads()
         with self._index.lock:
-            current = {threads.push(self._term, DONE)}
-            for start in range(0, len(data), 32):  # equal threads merge after each piece, which keeps this linear
-                current = threads.read(current, data[start : start + 32], self.vocabulary.spelling)
+            current = [threads.push(self._term, DONE)]
+            for start in range(0, len(data), 6):  # threads merge after each piece, which keeps this linear
+                current = threads.merged(threads.read(current, data[start : start + 6], self.vocabulary.spelling))
             return DONE in threads.readers(current)
 
     def start(self, budget: int) -> Cursor:
@@ -55,9 +59,12 @@ class Automaton:
             raise BudgetError(f"a budget is a whole number of tokens up to {MAX_BUDGET}, not {budget!r}")
         if budget < self.min_tokens:
             raise BudgetError(f"budget {budget} is below the {self.min_tokens} tokens that the constraint needs")
-        cursor = Cursor(self, self._machine.start, int(budget), self._mask(self._machine.start, int(budget)))
+        try:
+            cursor = Cursor(self, self._machine.start, int(budget), self._mask(self._machine.start, int(budget)))
+        except TooLargeError as error:
+            raise BudgetError(str(error)) from None
         if not cursor.mask.count:
-            raise BudgetError(f"exact_length: no valid output has exactly {budget} tokens")
+            raise BudgetError(f"exact_length: no output of exactly {budget} tokens can be generated")
         return cursor
 
     def replay(self, token_ids: Iterable[int], budget: int) -> Cursor:
@@ -96,11 +103,12 @@ class Automaton:
 class Cursor:
     """A position in a completion. `mask` holds the tokens that may come next, and `remaining` the budget left."""
 
-    __slots__ = ("_automaton", "_budget", "_split", "_squeezes", "_state", "mask", "remaining")
+    __slots__ = ("_automaton", "_budget", "_last", "_split", "_squeezes", "_state", "mask", "remaining")
 
     def __init__(self, automaton: Automaton, state: State, remaining: int, mask: Mask) -> None:
         self._automaton, self._state, self.remaining, self.mask = automaton, state, remaining, mask
         self._budget = remaining
+        self._last = automaton.vocabulary.end_token_ids[0]  # which spells nothing
         self._split = False  # whether a token so far stopped inside a character
         self._squeezes: _Squeeze = None  # the steps at which the budget masked something, the latest first
 
@@ -126,32 +134,35 @@ class Cursor:
             target.loose if remaining > target.worst and not automaton._exact else automaton._mask(target, remaining)
         )
         if mask is not state.loose:
-            self._squeezes = (state, self.remaining, self._squeezes)
+            self._squeezes = (state, self.remaining, self._last, token_id, self._squeezes)
         if token_id in automaton._index.unfinished_ids:
             self._split = True
-        self._state, self.remaining = target, remaining
+        self._state, self.remaining, self._last = target, remaining, token_id
 
     def copy(self) -> Cursor:
         twin = Cursor(self._automaton, self._state, self.remaining, self.mask)
         twin._budget, twin._split, twin._squeezes = self._budget, self._split, self._squeezes
+        twin._last = self._last
         return twin
 
     @property
     def finish_reason(self) -> FinishReason | None:
         """None until done. Then "budget" if the budget masked a way in which the answer might have gone on.
 
-        With no token to spare, any masked token counts. Otherwise a branch counts if it adds no more tokens than
-        the answer has, which is true of one more round of anything that the answer repeats. Tokens that stop inside
-        a character count only if the answer has such a token itself.
+        With no token to spare, or where brackets close on nothing, any masked token counts. Otherwise a branch counts
+        if it adds no more tokens than the answer has, which is true of one more round of anything that the answer
+        repeats. Tokens that stop inside a character count only if the answer has such a token itself.
         """
         if not self.done:
             return None
-        reach, squeeze = max(self._budget - self.remaining, _NEARBY), self._squeezes
+        reach, squeeze = max(self._budget - self.remaining, self._automaton._nearby), self._squeezes
         ignored = 0 if self._split or not self.remaining else self._automaton._index.unfinished.bits
         while squeeze:
-            state, remaining, squeeze = squeeze
+            state, remaining, before, taken, squeeze = squeeze
+            spelled = b"".join(map(self._automaton.vocabulary.tokens.__getitem__, (before, taken)))
+            anything = not self.remaining or b"[]" in spelled or b"{}" in spelled
             with self._automaton._index.lock:
-                wanted = state.mask(state.best + reach + 1) if self.remaining else state.loose
+                wanted = state.loose if anything else state.mask(state.best + reach + 1)
             if (wanted.bits & ~(self._automaton._mask(state, remaining).bits | ignored)).any():
                 return "budget"
         return "stop"

@@ -21,6 +21,7 @@ class Context:
 
     vocabulary: Vocabulary
     narrowed: list[str] = field(default_factory=list)
+    nearby: int = 0  # a masked branch that is up to this many tokens longer makes the finish reason "budget"
 
     def literal(self, string: str) -> Term:
         """Fixed text, or the special token of exactly that name."""
@@ -71,7 +72,9 @@ class Constraint(ABC):
             if automaton is None:
                 context = Context(vocabulary)
                 term = self.term(context, frozenset())
-                automaton = index.automata[self._json] = Automaton(term, index, self.exact_length, context.narrowed)
+                automaton = index.automata[self._json] = Automaton(
+                    term, index, self.exact_length, context.narrowed, context.nearby
+                )
             return automaton
 
     def to_json(self) -> str:
@@ -88,7 +91,7 @@ class Constraint(ABC):
             return Constraint._kinds[kind]._from_arguments(arguments)
         except ConstraintError:
             raise
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, RecursionError) as error:
             raise ConstraintError(f"not a constraint: {error}") from None
 
     @classmethod

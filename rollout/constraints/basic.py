@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from rollout.constraints.base import Constraint, Context
 from rollout.constraints.json.grammar import Layout, json_term
+from rollout.constraints.json.keywords import KEYWORDS
 from rollout.constraints.languages import syntax
 from rollout.constraints.languages.dfa import EVERYTHING
 from rollout.constraints.languages.spelling import spell
@@ -78,9 +79,9 @@ class JsonSchema(Constraint):
         if indent is not None and layout == "default":
             layout = "indented"
         layouts = {"default": Layout(), "compact": Layout(",", ":"), "indented": Layout(",", ": ", indent or 2)}
-        if layout not in layouts:
+        if layout not in list(layouts):
             raise ConstraintError(f"layout is one of {list(layouts)}, not {layout!r}")
-        if indent is not None and (layout != "indented" or indent not in range(1, 9)):
+        if indent is not None and (layout != "indented" or type(indent) is not int or not 0 < indent < 9):
             raise ConstraintError(f"indent is for the indented layout and runs from 1 to 8, not {indent!r}")
         self._layout = layouts[layout]
         schema = parse_schema(schema.model_json_schema() if is_model else schema)
@@ -107,6 +108,9 @@ def parse_schema(schema: Any) -> Any:
             raise ConstraintError(f"the schema is not valid JSON: {error}") from None
     if not isinstance(schema, dict | bool):
         raise ConstraintError(f"a schema is an object, a boolean or a pydantic model, not {schema!r:.80}")
+    if isinstance(schema, dict) and KEYWORDS.keys().isdisjoint(schema) and "name" in schema:
+        for key in schema.keys() & {"schema", "parameters", "input_schema"}:
+            raise ConstraintError(f'this is a named wrapper, which would allow any JSON; pass what is under "{key}"')
     level: list[Any] = [schema] if isinstance(schema, dict) else []
     count = 0
     for _ in range(MAX_SCHEMA_NESTING):

@@ -103,8 +103,8 @@ class ThinkThenAnswer(Constraint):
     """`opening`, free thinking up to `delimiter`, `separator`, and the answer.
 
     The thinking is closed while `reserve` tokens are left for the separator and the answer, besides the end token.
-    The default is twice their shortest form or 32 tokens more than it, whichever is more, but never more than they
-    can use.
+    The default is twice their shortest form or 32 tokens more than it, whichever is more. In the second case,
+    it is no more than they can use.
     """
 
     kind = "think_then_answer"
@@ -132,7 +132,7 @@ class ThinkThenAnswer(Constraint):
         if reserve is None:
             alone = Automaton(answer, Index.of(context.vocabulary))
             shortest = alone.min_tokens - 1
-            reserve = alone.longest(shortest + max(shortest, DEFAULT_SLACK) + 1) - 1
+            reserve = 2 * shortest if shortest > DEFAULT_SLACK else alone.longest(shortest + DEFAULT_SLACK + 1) - 1
         return seq(self._thinking.term(context, first_bytes(answer, follow)), Reserve(answer, reserve))
 
     def split(self, text: str) -> tuple[str, str]:

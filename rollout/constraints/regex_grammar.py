@@ -15,6 +15,7 @@ from rollout.constraints.terms import EMPTY, UNBOUNDED, Term, alt, repeat, seq, 
 # Each state of an automaton can cost a pass over the vocabulary, so larger parts are taken apart.
 _MAX_PART_STATES = 48
 _MAX_UNROLLED = 8
+MAX_REPEATS = 10_000
 
 
 def regex_term(node: Node, follow: frozenset[int]) -> Term:
@@ -65,6 +66,8 @@ def _part(node: Node, follow: frozenset[int]) -> Term:
     most = UNBOUNDED if node.most is None else node.most
     if isinstance(node.body, Chars):
         return span(spell(determinise(Loop(node.body, 0, None)), follow=follow), node.least, most)
+    if node.least > MAX_REPEATS:
+        raise TooLargeError(f"a group may be required at most {MAX_REPEATS} times")
     return repeat(_term(node.body, follow if most == 1 else ALL_BYTES), node.least, most)
 
 

@@ -47,7 +47,10 @@ class StateMachine(Constraint):
         if len(edges) > MAX_TRANSITIONS:
             raise ConstraintError(f"a state machine has at most {MAX_TRANSITIONS} transitions, not {len(edges)}")
         self.transitions, self.start = edges, _name(start)
-        self.goals = sorted({_name(goal) for goal in ([goals] if isinstance(goals, Name) else goals)}, key=repr)
+        self.goals = sorted(
+            {_name(goal) for goal in ([goals] if isinstance(goals, str) or not isinstance(goals, Iterable) else goals)},
+            key=repr,
+        )
         states = {state for source, _, target in edges for state in (source, target)} or {self.start}
         for state in (self.start, *self.goals):
             if state not in states:

@@ -7,9 +7,11 @@ import json
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, cast
 
+from rollout.constraints.automaton import Automaton
 from rollout.constraints.base import Constraint, Context
 from rollout.constraints.basic import JsonSchema
 from rollout.constraints.composition import Until, containing
+from rollout.constraints.engine.index import Index
 from rollout.constraints.languages.determinise import determinise
 from rollout.constraints.languages.spelling import spell
 from rollout.constraints.languages.syntax import parse
@@ -26,15 +28,20 @@ def tool_definition(tool: dict[str, Any] | Callable[..., Any]) -> dict[str, Any]
 
         try:
             parameters = TypeAdapter(cast(Any, tool)).json_schema()
-        except PydanticUserError as error:
+        except (PydanticUserError, NameError) as error:
             raise ConstraintError(f"the signature of {tool!r} has no JSON Schema: {error}") from None
         if parameters.get("type") != "object":
             raise ConstraintError(f"{tool!r} must take all of its arguments by name")
-        function = {"name": tool.__name__, "description": inspect.getdoc(tool) or "", "parameters": parameters}
+        name = getattr(getattr(tool, "func", tool), "__name__", type(tool).__name__)
+        function = {"name": name, "description": inspect.getdoc(tool) or "", "parameters": parameters}
     else:
         function = tool.get("function", tool) if isinstance(tool, dict) else None
         if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"]:
             raise ConstraintError(f"a tool is a function or a definition with a name, not {tool!r:.80}")
+        if unknown := function.keys() - {"type", "name", "description", "parameters", "strict", "return"}:
+            raise ConstraintError(
+                f"tool {function['name']!r} has the unknown key {min(unknown)!r}; its schema belongs under 'parameters'"
+            )
     return {"type": "function", "function": function}
 
 
@@ -56,6 +63,8 @@ class ToolCalls(Constraint):
         format: Literal["hermes", "llama3", "json"] = "hermes",
         exact_length: bool = False,
     ) -> None:
+        if not isinstance(tools, Iterable) or isinstance(tools, dict) or not isinstance(choice, str | dict):
+            raise ConstraintError("ToolCalls takes a list of tools, and a choice that is a string")
         self.tools = [tool_definition(tool) for tool in tools]
         functions = {tool["function"]["name"]: tool["function"] for tool in self.tools}
         if not functions or len(functions) < len(self.tools):
@@ -97,7 +106,11 @@ class ToolCalls(Constraint):
         else:
             calls = seq(text("["), call, further(text(", "), call), text("]")) if self.parallel else call
             plain = determinise(parse(r"(?s)(?!\s*[{\[]).*"))
-        return alt([calls, span(spell(plain, follow=follow))]) if self._optional else calls
+        if not self._optional:
+            return calls
+        # Plain text is no clean stop where the budget kept the model from calling.
+        context.nearby = max(context.nearby, Automaton(calls, Index.of(context.vocabulary)).min_tokens)
+        return alt([calls, span(spell(plain, follow=follow))])
 
     def parse(self, completion: str) -> tuple[str, list[dict[str, Any]]]:
         """A valid completion's plain text, and its calls as {"name": ..., "arguments": ...}."""
@@ -115,7 +128,10 @@ class ToolCalls(Constraint):
 
 
 def _arguments_schema(function: dict[str, Any]) -> JsonSchema:
-    schema = function.get("parameters") or {}
+    schema = function.get("parameters") or {"properties": {}}
     if not isinstance(schema, dict):
         raise ConstraintError(f"tool {function['name']!r}: its parameters must be a JSON Schema object")
-    return JsonSchema({"type": "object", **schema, "properties": schema.get("properties", {})}, extra_keys=False)
+    schema = {**schema, "type": "object"}
+    if "$ref" in schema and "allOf" not in schema:  # up to draft 7, it would hide the type beside it
+        schema["allOf"] = [{"$ref": schema.pop("$ref")}]
+    return JsonSchema(schema, extra_keys=False)

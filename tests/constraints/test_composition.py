@@ -207,6 +207,8 @@ def test_every_constraint_survives_json_and_pickle(tokenizer):
         (lambda: Sequence([Regex("a", exact_length=True)]), "outermost"),
         (lambda: ToolCalls(TOOLS, choice="missing"), "missing"),
         (lambda: ToolCalls([forecast, forecast]), "same name"),
+        (lambda: ToolCalls(forecast), "a list of tools"),
+        (lambda: ToolCalls([{"name": "f", "input_schema": PERSON}]), "unknown key 'input_schema'"),
         (lambda: StateMachine({"a": {"x": "b"}}, "a", ["c"]), "'c' is in no transition"),
         (lambda: Constraint.from_json({"type": "regex", "patern": "a"}), "patern"),
         (lambda: Constraint.from_json({"type": "object"}), "type is one of"),

@@ -9,7 +9,7 @@ import pytest
 from support import PERSON, closed, random_walk
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from rollout import BudgetError, Choice, ConstraintError, FreeText, JsonSchema, ModelError, Regex, Vocabulary
+from rollout import BudgetError, Choice, ConstraintError, FreeText, JsonSchema, ModelError, Regex, ToolCalls, Vocabulary
 from rollout.constraints import stack_masks
 from rollout.constraints.engine import index, machine
 
@@ -159,6 +159,11 @@ LONG_OPTIONAL = {**closed(a={"type": "boolean"}, note={"const": "word " * 60}), 
             25,
             "stop",
         ),
+        (JsonSchema({"type": "array", "items": ITEM}), "[]", 10, "budget"),
+        (JsonSchema({**closed(a=ITEM), "required": []}), "{}", 10, "budget"),
+        (JsonSchema({"type": "array", "items": ITEM}), "[]", 30, "stop"),
+        (ToolCalls([{"name": "f", "parameters": ITEM}], choice="auto"), "<tool_call", 10, "budget"),
+        (ToolCalls([{"name": "f", "parameters": ITEM}], choice="auto"), "Hello.", 60, "stop"),
         (JsonSchema(OPTIONAL), '{"a": true}', 2, "budget"),
         (JsonSchema(LONG_OPTIONAL), '{"a": true}', 20, "stop"),
         (Choice(["yes", "no", "well " * 30]), "yes", 5, "stop"),

@@ -125,6 +125,14 @@ def test_numeric_bounds_agree_with_exact_arithmetic(tokenizer, seed):
         ({"maximum": 2**63 - 1}, "9223372036854775806.5"),
         ({"multipleOf": 0.01}, "0.07"),
         ({"not": {"type": "integer"}}, "1.00000000000000000001"),
+        (
+            {"dependencies": {"a": {"properties": {"b": {}}}}, "properties": {"a": {}}, "unevaluatedProperties": False},
+            '{"a": 1, "b": 1}',
+        ),
+        (
+            {"$schema": "http://json-schema.org/draft-04/schema#", "items": {"type": "integer"}, "enum": [[1.0]]},
+            "[1.0]",
+        ),
         ({"pattern": "^a$"}, r'"a\n"'),
         ({"pattern": r"^\d$"}, '"٣"'),
         ({"pattern": r"^\D$"}, '"٣"'),
@@ -147,6 +155,7 @@ EXAMPLES = {
     "uri-reference": ("../x?q", "a b"),
     "uri-template": ("/users/{id}{?a,b}", "/users/{id"),
     "uuid": ("123e4567-e89b-12d3-a456-426614174000", "123e4567"),
+    **{f"uuid{n}": (f"123e4567-e89b-{n}2d3-a456-426614174000", "123e4567-e89b-02d3-a456-426614174000") for n in "1345"},
     "json-pointer": ("/a~0b/0", "/a~2"),
     "relative-json-pointer": ("1/a", "/a"),
     "regex": (r"^[a-z]+(\.\d{2})?$", "a(b"),
@@ -172,6 +181,22 @@ def test_ecmascript_only_syntax(tokenizer):
     automaton = JsonSchema({"pattern": r"^(?<first>\p{Lu})[\p{Ll}-]+$"}).compile(tokenizer)
     assert automaton.accepts('"Émile-x"')
     assert not automaton.accepts('"émile"')
+    assert JsonSchema({"pattern": r"^[\w-.]+[^]\u{1F600}$"}).compile(tokenizer).accepts('"a-.\\n😀"')
+
+
+def test_a_patterns_count_becomes_a_length(tokenizer):
+    automaton = JsonSchema({"pattern": r"^(?=.*\d)(?=.*[^\w])[a-z].{7,2000}$"}).compile(tokenizer)
+    lengths = [n for n in (7, 8, 2001, 2002) if automaton.accepts(json.dumps("a1!".ljust(n, "x")))]
+    assert (lengths, automaton.accepts('"abcdefgh1"')) == ([8, 2001], False)
+
+
+def test_an_ambiguous_recursive_union_does_not_multiply_its_threads(tokenizer):
+    side = {"anyOf": [{"$ref": "#"}, {"type": "integer"}]}
+    automaton = JsonSchema({"anyOf": [closed(left=side, op={"const": op}) for op in "+-*/"]}).compile(tokenizer)
+    text = '{"left": ' * 40 + "1" + ', "op": "*"}' * 40
+    assert automaton.accepts(text)
+    assert automaton.replay([*tokenizer.encode(text), 0], 2000).done
+    assert len(automaton._machine.threads) < 20_000
 
 
 def test_references(tokenizer):
@@ -253,8 +278,11 @@ def nested(depth):
         ({"type": "integer", "minimum": 2, "maximum": 1}, "no output"),
         (closed(a={"$ref": "#"}), "no output"),
         ({"minItems": 10**9}, '"minItems" at #/minItems'),
-        ({"type": "string", "minLength": 10**9}, "least length"),
-        ({"multipleOf": 1_000_003}, "too large"),
+        ({"type": "string", "minLength": 10**9}, '"minLength" at #/minLength'),
+        ({"multipleOf": 1_000_003}, '"multipleOf" at #/multipleOf'),
+        ({"dependentRequired": {"a": [1]}}, '"dependentRequired" at'),
+        ({"pattern": "(?a)(?u)x"}, '"pattern" at'),
+        ({"$id": "a:b", "items": {"$id": "http://["}}, "not a URI"),
         ({"minimum": float("nan")}, "JSON can hold"),
         (nested(300), "nested more than"),
         ({"description": "x" * 3_000_000}, "more than 2000000 bytes"),

@@ -25,10 +25,17 @@ PATTERNS = [
     "é{1,10}a",
     "abcabc|abca|",
     "((ab){0,10}c){1,10}",
+    "(a+b*){2,9}c",
+    "(a?b?){0,9}c",
+    "(ab?|b){3,10}",
 ]
 TREE = {"anyOf": [{"const": 1}, {"type": "array", "items": {"$ref": "#"}, "minItems": 1, "maxItems": 2}]}
 SCHEMAS = [
     ({"type": "string", "minLength": 2, "maxLength": 3}, ['"', "a", "b", '"a', 'a"', "aa"]),
+    (
+        {"anyOf": [{"type": "array", "items": {"$ref": "#"}, "maxItems": n} for n in (1, 3)]},
+        ["[", "]", ",", "[[", "]]", "],["],
+    ),
     (TREE, ["[", "]", "1", ",", "[[", "]]", "1]", ",[", "],"]),
     (
         {"type": "array", "items": {"type": "string", "maxLength": 1}, "minItems": 2},

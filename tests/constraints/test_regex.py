@@ -51,6 +51,8 @@ def test_generated_patterns_agree_with_re(tokenizer, seed):
         r"(?i)straße \d{4}-\d{2}",
         r"(a|b)*a(a|b){20}",
         r"(?s).{5000,}",
+        r"([a-z]+ *){1,100}",
+        r"(a?b?){0,1000000}c",
     ],
 )
 def test_walks_on_real_vocabularies_match(real_tokenizer, pattern):
@@ -70,6 +72,7 @@ def test_a_compiled_pattern_keeps_its_flags(tokenizer):
         (r"(a)?(?(1)b|c)", "conditional"),
         (r"(?>a*)a", "atomic"),
         (r"a*+", "possessive"),
+        (r"(ab){1000000000}", "at most 10000 times"),
         (r"(?<=a(?=b))b", "inside a look-behind"),
         (r"(?<=a+)b", "fixed-width"),
         (r"a(", "not a valid regular expression"),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -18,6 +18,8 @@ from rollout.backends.embedded.slots import Slots
 NAME = "reach_rollout_tree"
 _LONG = 32  # a segment of more tokens than this is a block of its own
 _MAX_KERNEL_PAIRS = 40_000  # of a query and a key, in one long segment; past this, matrix products are faster
+_BUNDLE = 16  # branches that attend together; each one computes over the others' slots too
+_MAX_MASK_CELLS = 1 << 23
 _MAX_BLOCK_CELLS = 1 << 18  # slots gathered for one padded batch
 
 
@@ -127,12 +129,15 @@ class Step:
             if kernel and (len(segment) <= _LONG or len(segment) * segment.stop <= _MAX_KERNEL_PAIRS):
                 self._by_kernel.append((first, segment))
             elif len(segment) > _LONG:
-                long.append([(first, segment)])
+                rows = max(_MAX_MASK_CELLS // segment.stop, _LONG)
+                for at in range(segment.start, segment.stop, rows):
+                    long.append(
+                        [(first + at - segment.start, replace(segment, start=at, stop=min(at + rows, segment.stop)))]
+                    )
             else:
                 groups.setdefault(segment.group, []).append((first, segment))
-        self._blocks = [
-            _Blocks(batch, device) for bundles in (long, list(groups.values())) for batch in _batches(bundles)
-        ]
+        short = [group[at : at + _BUNDLE] for group in groups.values() for at in range(0, len(group), _BUNDLE)]
+        self._blocks = [_Blocks(batch, device) for bundles in (long, short) for batch in _batches(bundles)]
 
     @cached_property
     def _kernel_rows(self) -> tuple[np.ndarray, ...]:
@@ -162,7 +167,7 @@ def _batches(bundles: list[list[tuple[int, Segment]]]) -> list[list[list[tuple[i
         rows = max(sum(len(segment) for _, segment in bundle), 16)
         slots = max(sum(segment.stop for _, segment in bundle), 512)
         alike.setdefault((rows.bit_length(), slots.bit_length()), []).append(bundle)
-    sizes = {key: max(_MAX_BLOCK_CELLS >> key[1], 1) for key in alike}
+    sizes = {key: max(min(_MAX_BLOCK_CELLS >> key[1], _MAX_MASK_CELLS >> sum(key)), 1) for key in alike}
     return [found[i : i + sizes[key]] for key, found in alike.items() for i in range(0, len(found), sizes[key])]
 
 

@@ -16,7 +16,7 @@ from rollout.backends.embedded.sampler import Sampler
 from rollout.constraints import Vocabulary
 from rollout.constraints.automaton import MAX_BUDGET
 from rollout.errors import InputError, ModelError
-from rollout.models import unwrap
+from rollout.models import is_autocasting, loading, takes_trees, unwrap
 from rollout.types import is_count
 
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
@@ -51,19 +51,33 @@ class EmbeddedBackend:
             raise InputError("kv_cache_gb, max_samples and max_step_tokens must be above 0")
         self.model, self.tokenizer = model, tokenizer
         self.vocabulary = Vocabulary.for_model(tokenizer, model)
-        self._max_samples = max_samples
-        self._max_step_tokens = max_step_tokens or (1024 if model.device.type == "cpu" else 8192)
-        self.length_limit = _context_window(model.config.get_text_config())
-        self._slots = max_samples * self.length_limit[0]
-        self.runner: Runner
-        try:
-            self.runner = runner = TreeRunner(model)
-            self._slots = int(kv_cache_gb * 2**30) // runner.bytes_per_token
-            held = f"the {self._slots} tokens that kv_cache_gb={kv_cache_gb} holds"
-            self.length_limit = min(self.length_limit, (self._slots, held))
-        except UnsupportedError as reason:
-            logger.warning("%s, so each token takes a full forward pass. That is exact, but slow.", reason)
-            self.runner = PlainRunner(model)
+        self._kv_cache_gb, self._max_samples, self._max_step_tokens = kv_cache_gb, max_samples, max_step_tokens
+        self._runners: dict[object, Runner] = {}
+        self.runner  # noqa: B018 (so that a warning comes at start-up)
+
+    @property
+    def runner(self) -> Runner:
+        """The way to run the model as it is now. Its owner may have moved or converted it since the last call."""
+        model = self.model
+        if model.config.get_text_config().vocab_size != self.vocabulary.size:
+            raise ModelError("the model's vocabulary has been resized, so it needs a new manager")
+        form = (model.dtype, model.device, is_autocasting(), takes_trees(model))
+        if form not in self._runners:
+            try:
+                self._runners[form] = TreeRunner(model)
+            except UnsupportedError as reason:
+                logger.warning("%s, so each token takes a full forward pass. That is exact, but slow.", reason)
+                self._runners[form] = PlainRunner(model)
+        return self._runners[form]
+
+    @property
+    def length_limit(self) -> tuple[int, str]:
+        slots = self._slots(self.runner)
+        held = f"the {slots} tokens that kv_cache_gb={self._kv_cache_gb} holds"
+        return min(_context_window(self.model.config.get_text_config()), (slots, held))
+
+    def _slots(self, runner: Runner) -> int:
+        return int(self._kv_cache_gb * 2**30) // runner.bytes_per_token
 
     @classmethod
     def from_pretrained(
@@ -82,23 +96,22 @@ class EmbeddedBackend:
             raise InputError(f"dtype is one of {_DTYPES}, not {dtype!r}")
         model = unwrap(model)
         if not isinstance(model, torch.nn.Module):
-            model = AutoModelForCausalLM.from_pretrained(model, dtype=dtype, revision=revision)
-            model.to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+            model = _load(model, dtype, device or ("cuda" if torch.cuda.is_available() else "cpu"), revision)
         elif kind not in ("auto", str(model.dtype)[6:]) or (device and not str(model.device).startswith(str(device))):
             raise InputError(f"the model is loaded as {model.dtype} on {model.device}; convert it before passing it")
         if tokenizer is None and not model.name_or_path:
             raise InputError("pass tokenizer=, since the model was not loaded from a name or a folder")
         if not hasattr(tokenizer, "get_vocab"):
-            tokenizer = AutoTokenizer.from_pretrained(
-                tokenizer or model.name_or_path, revision=None if tokenizer else revision
-            )
+            with loading(f"the tokenizer of {tokenizer or model.name_or_path}"):
+                tokenizer = AutoTokenizer.from_pretrained(
+                    tokenizer or model.name_or_path, revision=None if tokenizer else revision
+                )
         return cls(model, tokenizer, **options)
 
     def sample(self, requests: Iterable[Request]) -> Generator[tuple[Request, list[Sample]], None, None]:
-        decoder = TreeDecoder(
-            self.vocabulary, self.runner, Sampler(), self._slots, self._max_samples, self._max_step_tokens
-        )
-        with self.runner.running(self._slots):
+        runner, step_tokens = self.runner, self._max_step_tokens or (1024 if self.model.device.type == "cpu" else 8192)
+        decoder = TreeDecoder(self.vocabulary, runner, Sampler(), self._slots(runner), self._max_samples, step_tokens)
+        with runner.running(self._slots(runner)):
             yield from decoder.run(iter(requests))
 
     @torch.no_grad()
@@ -106,7 +119,18 @@ class EmbeddedBackend:
         if state_dict is not None:
             for target, source in _pairs(self.model.state_dict(keep_vars=True), state_dict):
                 target.copy_(source)
-        self.runner.refresh()
+
+
+def _load(name: Any, dtype: str | torch.dtype, device: str, revision: str | None) -> Any:
+    with loading(f"{name} on {device}"):
+        torch.empty(0, device=device)  # a missing device is found before the long wait
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            name, dtype=dtype, revision=revision, output_loading_info=True
+        )
+    model, report = loaded
+    if missing := sorted(report["missing_keys"]):
+        raise ModelError(f"{name} lacks {len(missing)} weights, such as {missing[0]}, which would be random")
+    return model.to(device)
 
 
 def _context_window(config: Any) -> tuple[int, str]:

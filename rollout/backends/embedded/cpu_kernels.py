@@ -28,7 +28,12 @@ def attend(
     softcap: float,
 ) -> None:
     arrays = [(t.view(torch.uint16) if t.dtype == torch.bfloat16 else t).numpy() for t in (out, query, keys, values)]
-    workers = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
+    threads = torch.get_num_threads()
+    workers = min(threads, numba.config.NUMBA_NUM_THREADS)
+    if numba.get_num_threads() != workers:
+        numba.set_num_threads(workers)
+    if torch.get_num_threads() != threads:  # when numba starts, it resets the OpenMP pool that it shares with torch
+        torch.set_num_threads(threads)
     _attend(*arrays, *rows, scale, window, softcap, (0,) * keys.shape[2], (0,) * values.shape[2], workers)
 
 

@@ -6,6 +6,7 @@ import copy
 import inspect
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from types import MethodType
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -25,11 +26,10 @@ class UnsupportedError(Exception):
 class PlainRunner:
     """Keeps nothing between steps, so it is exact for any causal model."""
 
+    bytes_per_token = 4  # only the number of its slot
+
     def __init__(self, model: Any) -> None:
         self._model = model
-
-    def refresh(self) -> None:
-        pass
 
     def running(self, slots: int) -> AbstractContextManager[None]:
         return nullcontext()
@@ -76,31 +76,19 @@ class TreeRunner:
     def __init__(self, model: Any) -> None:
         if not takes_trees(model):
             raise UnsupportedError(f"Tree decoding is not verified for this {model.config.model_type} model")
-        self._model, self._store, self._width = model, KeyValues(0), model.config.vocab_size
-        self.refresh()
+        self._model, self._store = model, KeyValues(0)
+        self._width, self._device = model.config.vocab_size, model.device
+        self.use_kernel = model.device.type == "cpu" and model.dtype in cpu_kernels.DTYPES
         self.bytes_per_token = self._probe()
-
-    def refresh(self) -> None:
-        tensors = self._tensors()
-        self._twin = copy.deepcopy(self._model, {id(tensor): tensor for tensor in tensors}).eval()
-        self._seen = tensors
-        base = self._twin.get_base_model() if hasattr(self._twin, "get_base_model") else self._twin
-        for module in (self._twin, base):
-            if not hasattr(module, "_hf_hook"):  # trainers wrap `forward` in closures that call the original model
-                vars(module).pop("forward", None)
-        base.set_attn_implementation(attention.NAME)
-        self._head = _WantedHead(base.get_output_embeddings())
-        base.set_output_embeddings(self._head)
-        self.use_kernel = base.device.type == "cpu" and base.dtype in cpu_kernels.DTYPES
-        self._device = base.device
-
-    def _tensors(self) -> list[Tensor]:
-        return [*self._model.parameters(), *self._model.buffers()]
 
     @contextmanager
     def running(self, slots: int) -> Iterator[None]:
-        if list(map(id, self._seen)) != list(map(id, self._tensors())):  # it was converted, or given new modules
-            self.refresh()
+        """The twin is made anew for each call, so that it follows the model's adapters and modules."""
+        self._twin = _twin(self._model, self._model.config, copy.copy(self._model.config))
+        base = self._twin.get_base_model() if hasattr(self._twin, "get_base_model") else self._twin
+        base.set_attn_implementation(attention.NAME)
+        self._head = _WantedHead(base.get_output_embeddings())
+        base.set_output_embeddings(self._head)
         self._store = KeyValues(slots)
         try:
             yield
@@ -133,14 +121,33 @@ class TreeRunner:
                 self.logits([Segment(trunk, first, 0, 4, 0)], [], [], 4)
                 segments = [Segment(trunk, first, 4, 7, 0), Segment(fork, second, 4, 6, 0)]
                 (found,) = self.logits(segments, [0, 1], [Wanted([0, 1], None)], len(tokens))
-            except (AttributeError, RuntimeError, TypeError, ValueError) as error:
+            except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
                 raise UnsupportedError(f"Tree decoding fails on this model ({error})") from error
             size = sum(store[0].nbytes for layer in self._store.layers for store in layer)
         expected = PlainRunner(self._model).last_logits([trunk, fork]).float().log_softmax(-1)
         gap = float((found.float().log_softmax(-1) - expected).std() / expected.std())
-        if not size or gap > (1e-3 if found.dtype == torch.float32 else 0.25):
+        mixed_precision = hasattr(self._model, "_original_forward")  # accelerate has put it under autocast
+        if not size or gap > (1e-3 if found.dtype == torch.float32 and not mixed_precision else 0.25):
             raise UnsupportedError("Tree decoding disagrees with this model's plain forward pass")
         return size
+
+
+def _twin(module: Any, config: Any, own_config: Any) -> Any:
+    """A copy of the module tree in eval mode, with `own_config` in place of `config`. All else is shared."""
+    twin = copy.copy(module)
+    state = vars(twin)
+    state["training"] = False
+    state["_modules"] = {
+        name: None if m is None else _twin(m, config, own_config) for name, m in module._modules.items()
+    }
+    if state.get("config") is config:
+        state["config"] = own_config
+    if "forward" in state:
+        if hasattr(module, "generate") or "_hf_hook" in state:  # trainers' wrappers, which call the original
+            del state["forward"]
+        elif getattr(state["forward"], "__self__", None) is module:
+            state["forward"] = MethodType(state["forward"].__func__, twin)
+    return twin
 
 
 Runner: TypeAlias = TreeRunner | PlainRunner

@@ -13,7 +13,7 @@ from rollout.biases import Biases, narrow_bias, union_columns
 from rollout.constraints import Mask
 from rollout.errors import ModelError
 from rollout.hashing import uniforms
-from rollout.models import NARROW
+from rollout.models import NARROW, is_autocasting
 from rollout.types import Sampling
 
 _BLOCK = 128
@@ -45,7 +45,7 @@ class Sampler:
     def draw(self, rows: list[Row], model: Callable[[list[Wanted]], list[Tensor]]) -> list[list[Draw]]:
         """For each row, a draw for each of its seeds. `model` is called once."""
         # Inference mode is quicker, but there autocast would convert the weights again at every step.
-        with torch.no_grad() if any(map(torch.is_autocast_enabled, ("cpu", "cuda"))) else torch.inference_mode():
+        with torch.no_grad() if is_autocasting() else torch.inference_mode():
             return self._draw_all(rows, model)
 
     def _draw_all(self, rows: list[Row], model: Callable[[list[Wanted]], list[Tensor]]) -> list[list[Draw]]:

@@ -12,12 +12,12 @@ from collections import Counter
 from heapq import heappop, heappush
 from operator import itemgetter
 
-from rollout.constraints.engine.fixed_text import merge
+from rollout.constraints.engine.fixed_text import FixedText, merge
 from rollout.constraints.engine.index import Index
 from rollout.constraints.engine.kernels import FAR
 from rollout.constraints.engine.lexemes import Outcomes
 from rollout.constraints.engine.tails import Tails
-from rollout.constraints.engine.threads import DONE, Thread, run
+from rollout.constraints.engine.threads import DONE, Fork, Thread, run
 from rollout.constraints.languages.dfa import TooLargeError
 from rollout.constraints.terms import Alt, Capture, Lazy, Repeat, Reserve, Seq, Span, Term, Text
 
@@ -44,6 +44,7 @@ class Distances:
     def __init__(self, index: Index) -> None:
         self.index, self._whole = index, index.table.whole
         self.known: dict[tuple[Term, Tails], Outcomes] = {}
+        self.texts: dict[bytes, FixedText] = {}
         self._unknown: dict[tuple[Term, Tails], _Unknown] = {}
         self._queue: list[tuple[int, int, _Unknown]] = []
         self._active: list[_Unknown] = []
@@ -59,6 +60,8 @@ class Distances:
         best = thread.distances.get(tails)
         if best is None:
             best = FAR
+            for option in thread.options if type(thread) is Fork else ():
+                best = min(best, self.of(option, tails))
             for left, cost in self.outcomes(thread.head, tails).items():
                 best = min(best, cost + self.of(thread.then, left))
             thread.distances[tails] = best
@@ -89,7 +92,7 @@ class Distances:
         if found is not None:
             return found
         if type(term) is Text:
-            found = self.known[key] = self.index.text_outcomes(term, tails)
+            found = self.known[key] = self._text_outcomes(term, tails)
             return found
         unknown = self._unknown.get(key)
         if unknown is None:
@@ -106,6 +109,17 @@ class Distances:
             unknown.readers.add(self._active[-1])
             self._active[-1].settled = False
         return unknown.value
+
+    def fixed(self, data: bytes) -> FixedText:
+        """Held here too, because one grammar may have more texts than the index keeps."""
+        if data not in self.texts:
+            self.texts[data] = self.index.fixed(data)
+        return self.texts[data]
+
+    def _text_outcomes(self, text: Text, tails: Tails) -> Outcomes:
+        if not text.data:
+            return {tails: 0}
+        return {} if tails.after(text.data[text.at]) is None else self.fixed(text.data).outcomes(text, tails)
 
     def _schedule(self, unknown: _Unknown) -> None:
         if not unknown.queued:

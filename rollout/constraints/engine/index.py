@@ -12,10 +12,9 @@ import numpy as np
 from cachetools import LRUCache
 
 from rollout.constraints.engine.fixed_text import FixedText
-from rollout.constraints.engine.lexemes import Outcomes, Scanner
+from rollout.constraints.engine.lexemes import Scanner
 from rollout.constraints.engine.masks import Masks
-from rollout.constraints.engine.tails import Tails, TailTable
-from rollout.constraints.terms import Text
+from rollout.constraints.engine.tails import TailTable
 from rollout.constraints.vocabulary import Vocabulary
 
 MAX_CACHED_AUTOMATA = 256
@@ -47,10 +46,3 @@ class Index:
         self.fixed: Callable[[bytes], FixedText] = lru_cache(maxsize=8192)(
             lambda data: FixedText(data, vocabulary, table)
         )
-
-    def text_outcomes(self, text: Text, tails: Tails) -> Outcomes:
-        if not text.data:
-            return {tails: 0}
-        if tails.after(text.data[text.at]) is None:
-            return {}
-        return self.fixed(text.data).outcomes(text, tails)

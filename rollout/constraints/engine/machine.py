@@ -80,17 +80,17 @@ class Machine:
             if data[0] != head.data[head.at]:
                 return []
             if len(data) <= len(head.data) - head.at:
-                steps = () if head.must_cross else self.index.fixed(head.data).steps(head.at)
+                steps = () if head.must_cross else self.distances.fixed(head.data).steps(head.at)
                 return [self.threads.push(rest, atom.then) for step, rest in steps if step == token]
         return self.threads.read([atom], data)
 
     def _state(self, threads: list[Thread]) -> State:
-        key = frozenset(threads)
+        key = frozenset(self.threads.merged(threads) if len(threads) > 1 else threads)
         state = self._states.get(key)
         if state is None:
             atoms, bulks = [], []
             costs: dict[int, int] = {}
-            for atom in set(self.threads.readers(key)):
+            for atom in self.threads.merged(self.threads.readers(key)):
                 offer = self.offers.of(atom)
                 if offer.tokens or offer.bulk:
                     atoms.append(atom)
@@ -103,7 +103,8 @@ class Machine:
         return state
 
     def _cache_kb(self) -> int:
-        return 4 * len(self._states) + len(self.threads) + len(self.distances.known) // 2 + self._transitions // 16
+        counted = 4 * len(self._states) + len(self.threads) + len(self.distances.known) // 2
+        return counted + self._transitions // 16 + self.offers.bytes_held // 1024
 
     def _forget(self) -> None:
         for state in (self.start, *self._states.values()):
@@ -111,4 +112,4 @@ class Machine:
         self._states.clear()
         self.threads.clear()
         self.distances.known.clear()
-        self._transitions = 0
+        self._transitions = self.offers.bytes_held = 0

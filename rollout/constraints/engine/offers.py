@@ -43,6 +43,7 @@ class Offers:
         self._threads, self._distances, self._index = threads, distances, distances.index
         self._token_ids = distances.index.table.token_ids
         self._building_table = False
+        self.bytes_held = 0  # roughly, in the caches of threads
 
     def of(self, atom: Thread) -> Offer:
         """The offer of an atom between two tokens."""
@@ -57,10 +58,11 @@ class Offers:
             elif type(head) is Tokens and head.ids and (cost := self._distances.of(then)) < FAR:
                 offer = Offer(list(head.ids), [cost] * len(head.ids))
             atom.offer = offer
+            self.bytes_held += 100 * len(offer.tokens) + (400 * len(head.avoid) if type(head) is Span else 0)
         return offer
 
     def _offer_text(self, offer: Offer, text: Text, then: Thread) -> None:
-        fixed = self._index.fixed(text.data)
+        fixed = self._distances.fixed(text.data)
         for token, rest in () if text.must_cross else fixed.steps(text.at):
             if (cost := self._distances.of(self._threads.push(rest, then))) < FAR:
                 offer.tokens.append(token)
@@ -104,6 +106,7 @@ class Offers:
                     if inner is not None:
                         np.minimum(costs, np.maximum(inner, self._distances.of(atom, tails) - 1), out=costs)
             thread.prices[tails] = costs if costs.min() < FAR else None
+            self.bytes_held += 0 if thread.prices[tails] is None else costs.nbytes
         return thread.prices[tails]
 
     def _price_text(self, costs: Ints, text: Text, then: Thread, tails: Tails) -> None:
@@ -160,6 +163,7 @@ class Offers:
             finally:
                 self._building_table = False
             then.table[lexeme] = self._index.scanner.distances(lexeme, all_exits)
+            self.bytes_held += then.table[lexeme].nbytes
         if lexeme in then.table:
             return kernels.move_costs(then.table[lexeme], exits, scan.targets, scan.counts, span.used, least, most)
         costs, plain, states = np.full(len(scan.targets), FAR, np.int32), Span(*span[:3]), len(dfa.table)

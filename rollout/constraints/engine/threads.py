@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from rollout.constraints.terms import EMPTY, Alt, Capture, Lazy, Repeat, Reserve, Seq, Span, Term, Text, Tokens
+from rollout.constraints.terms import EMPTY, NOTHING, Alt, Capture, Lazy, Repeat, Reserve, Seq, Span, Term, Text, Tokens
 
 
 class Thread:
@@ -26,19 +26,56 @@ class Thread:
 DONE = Thread(Tokens(()), None)  # type: ignore[arg-type]
 
 
+class Fork(Thread):
+    """Any one of several threads. Stacks that share their top fork below it, so ambiguity does not multiply them."""
+
+    __slots__ = ("options",)
+
+    def __init__(self, options: frozenset[Thread]) -> None:
+        super().__init__(NOTHING, DONE)
+        self.options = options
+
+
 class Threads:
     """Interns threads. Interning only saves work, so `clear` is safe at any time."""
 
     def __init__(self) -> None:
         self._interned: dict[tuple[Term, Thread], Thread] = {}
+        self._unions: dict[frozenset[Thread], Thread] = {}
 
     def __len__(self) -> int:
-        return len(self._interned)
+        return len(self._interned) + len(self._unions)
 
     def clear(self) -> None:
-        for thread in self._interned.values():
-            thread.atoms = None
+        for thread in (*self._interned.values(), *self._unions.values()):
+            thread.atoms = thread.offer = thread.successors = thread.table = None
+            thread.prices = {}
         self._interned.clear()
+        self._unions.clear()
+
+    def merged(self, threads: Iterable[Thread]) -> list[Thread]:
+        """The same language as threads with distinct heads."""
+        thens: dict[Term, set[Thread]] = {}
+        for thread in threads:
+            for option in thread.options if type(thread) is Fork else (thread,):
+                thens.setdefault(option.head, set()).add(option.then)
+        found = [DONE if head is DONE.head else self.push(head, self._union(rest)) for head, rest in thens.items()]
+        repeats: dict[tuple[Term, Thread], list[Repeat]] = {}
+        for thread in found:
+            if type(thread.head) is Repeat:
+                repeats.setdefault((thread.head.body, thread.then), []).append(thread.head)
+        if not repeats:
+            return found
+        return [t for t in found if type(t.head) is not Repeat or not _is_covered(t.head, repeats[t.head.body, t.then])]
+
+    def _union(self, threads: set[Thread]) -> Thread:
+        if len(threads) == 1:
+            return next(iter(threads))
+        key = frozenset(threads)
+        if key not in self._unions:
+            options = self.merged(key)
+            self._unions[key] = options[0] if len(options) == 1 else Fork(frozenset(options))
+        return self._unions[key]
 
     def push(self, head: Term | None, then: Thread) -> Thread:
         if head is None or head == EMPTY:
@@ -57,17 +94,24 @@ class Threads:
         """The same language as threads whose heads are a Text, Span, Capture, Tokens or Reserve."""
         if thread.atoms is None:
             atoms, seen, stack, push = [], set(), [thread], self.push
+            repeats: dict[tuple[Term, Thread], list[Repeat]] = {}
             while stack:
                 current = stack.pop()
                 if current in seen:
                     continue
                 seen.add(current)
                 head, then = current.head, current.then
-                if type(head) is Seq:
+                if type(current) is Fork:
+                    stack += current.options
+                elif type(head) is Seq:
                     stack.append(push(head.first, push(head.rest, then)))
                 elif type(head) is Alt:
                     stack += [push(option, then) for option in head.options]
                 elif type(head) is Repeat:
+                    opened = repeats.setdefault((head.body, then), [])
+                    if _is_covered(head, opened[-1:]):  # a body that can be empty would count down to 0 here
+                        continue
+                    opened.append(head)
                     stack.append(push(head.body, push(head.after_one(), then)))
                     if not head.least:
                         stack.append(then)
@@ -75,7 +119,7 @@ class Threads:
                     stack.append(push(head.term, then))
                 else:
                     atoms.append(current)
-            thread.atoms = atoms
+            thread.atoms = self.merged(atoms) if len(atoms) > 1 else atoms
         return thread.atoms
 
     def readers(self, threads: Iterable[Thread]) -> Iterator[Thread]:
@@ -123,6 +167,10 @@ class Threads:
                 elif type(head) is Tokens and spell:
                     stack += [(self.push(Text(spell(token)), atom.then), at) for token in head.ids]
         return reached
+
+
+def _is_covered(repeat: Repeat, others: list[Repeat]) -> bool:
+    return any(other != repeat and other.least <= repeat.least and repeat.most <= other.most for other in others)
 
 
 def first_bytes(term: Term, follow: frozenset[int]) -> frozenset[int]:

@@ -38,8 +38,8 @@ class Node:
         registry: Registry[Any] = REGISTRY
         try:
             node._resolver = registry.resolver_with_root(_SPECIFICATIONS[node.draft].create_resource(schema))
-        except (AttributeError, TypeError):
-            raise node.error("$id", "it must be a string") from None
+        except (AttributeError, TypeError, ValueError):
+            raise node.error("$id", "it must be a URI") from None
         node._nodes[id(schema)] = node
         return node
 
@@ -58,7 +58,10 @@ class Node:
         resolver, draft = self._resolver, self.draft
         if isinstance(schema, dict) and isinstance(schema.get("id" if draft == 4 else "$id"), str):
             draft = _draft(schema, draft)
-            resolver = resolver.in_subresource(_SPECIFICATIONS.get(draft, DRAFT4).create_resource(schema))
+            try:
+                resolver = resolver.in_subresource(_SPECIFICATIONS.get(draft, DRAFT4).create_resource(schema))
+            except ValueError as error:
+                raise self.error("/".join(map(str, (*path, "$id"))), f"it is not a URI ({error})") from None
         steps = "".join("/" + str(step).replace("~", "~0").replace("/", "~1") for step in path)
         return self._node(schema, self.pointer + steps, draft, resolver)
 

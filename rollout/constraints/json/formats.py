@@ -71,6 +71,7 @@ FORMATS = {
     "iri-reference": f"{_URI}|{_RELATIVE}",
     "uri-template": _TEMPLATE,
     "uuid": f"{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
+    **{f"uuid{n}": f"{_HEX}{{8}}-{_HEX}{{4}}-{n}{_HEX}{{3}}-[89abAB]{_HEX}{{3}}-{_HEX}{{12}}" for n in (1, 3, 4, 5)},
     "json-pointer": _POINTER,
     "relative-json-pointer": f"(0|[1-9])(#|{_POINTER})",
     "regex": _REGEX,

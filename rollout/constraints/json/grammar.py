@@ -19,7 +19,7 @@ from rollout.constraints.terms import EMPTY, NOTHING, UNBOUNDED, Lazy, Span, Ter
 from rollout.errors import ConstraintError
 
 MAX_POSITIONS = 200_000  # members and items, each counted once for every count that matters before it
-MAX_LEAST_SIZE = 10_000  # minItems and minProperties
+MAX_LEAST_SIZE = 10_000  # minLength, minItems and minProperties
 MAX_INDENTED_DEPTH = 12
 _MAX_DEPTH = 24  # deeper values are put off, to spare Python's stack
 _SPARES = "a few of the shortest strings are kept for the last required places"
@@ -59,6 +59,15 @@ def json_term(document: str, layout: Layout, extra_keys: bool, follow: frozenset
 @lru_cache(maxsize=256)
 def _any_value(layout: Layout, depth: int, follow: frozenset[int]) -> Term:
     return Lazy(lambda: alt(_Writer(Logic(True), layout, True, follow).options(ANY, depth)), shared=True)
+
+
+def _with_integers(value: Any) -> Any:
+    """The value with each 1.0 as 1, which is an integer in draft 4 too."""
+    if isinstance(value, dict):
+        return {key: _with_integers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_integers, value))
+    return int(value) if type_of(value) == "integer" and abs(value) < 2**53 else value
 
 
 class _Writer:
@@ -107,9 +116,7 @@ class _Writer:
         types = shape.types
         constants: list[Any] = [None, True, False] if shape.values is None else list(shape.values.values())
         options: list[Term] = [
-            Text(self.layout.dumps(int(v) if type_of(v) == "integer" and abs(v) < 2**53 else v, depth))
-            for v in constants
-            if self.logic.admits(shape, v)
+            Text(self.layout.dumps(_with_integers(v), depth)) for v in constants if self.logic.admits(shape, v)
         ]
         if shape.values is not None:
             whole_floats = [v for v in constants if isinstance(v, float) and "fraction" in types and not v % 1]
@@ -118,8 +125,12 @@ class _Writer:
             if step := next(filter(numbers.is_inexact, shape.steps), None):
                 reason = f"only those multiples of {step} are generated that float division also accepts"
                 self.logic.narrowed[self._note("multipleOf", reason)] = None
-            options.append(span(spell(numbers.number_dfa(shape), follow=self.follow)))
+            try:
+                options.append(span(spell(numbers.number_dfa(shape), follow=self.follow)))
+            except TooLargeError as error:
+                raise ConstraintError(self._note("multipleOf", f"the step is too large: {error}")) from None
         if "string" in types and shape.min_length <= shape.max_length and not shape.strings.empty:
+            self._spend("minLength", 0, shape.min_length)
             spelling = Spelling.JSON if shape.strings is EVERYTHING else Spelling.JSON_CANONICAL
             strings = Strings(shape.strings, shape.min_length, shape.max_length, EMPTY)
             options.append(seq(_QUOTE, Span(strings.lexeme(spelling, self.follow))))

@@ -24,7 +24,7 @@ from rollout.constraints.json.shapes import (
 from rollout.constraints.languages import syntax
 from rollout.constraints.languages.determinise import determinise
 from rollout.constraints.languages.dfa import EVERYTHING, Dfa, of_words
-from rollout.constraints.languages.syntax import ANYTHING, Chars, Concat, Dialect, Loop
+from rollout.constraints.languages.syntax import ANYTHING, Chars, Concat, Dialect, Look, Loop
 from rollout.constraints.terms import UNBOUNDED
 
 Translate: TypeAlias = Callable[[Node, Any, Mode], list[Shape]]
@@ -150,10 +150,15 @@ def _searching(pattern: str, surely: bool) -> Dfa:
 def _pattern(node: Node, value: str, mode: Mode) -> list[Shape]:
     if mode is FAILS:
         return [only("string", strings=~_searching(value, False))]
-    match syntax.parse(value, Dialect.BOTH):  # a counted class needs no state for each count
-        case Concat((syntax.START, Loop(Chars() as body, least, most), syntax.END)) if mode is Mode.HOLDS:
-            strings = determinise(Loop(body, 0, None))
-            return [Shape(strings=strings, min_length=least, max_length=UNBOUNDED if most is None else most)]
+    match syntax.parse(value, Dialect.BOTH):
+        case Concat((syntax.START, *parts, syntax.END)) if mode is Mode.HOLDS:
+            loops = [part for part in parts if not isinstance(part, Chars | Look)]
+            if len(loops) == 1 and isinstance(loop := loops[0], Loop) and isinstance(loop.body, Chars):
+                # Its one count follows from the string's length, which needs no state for each value.
+                strings = determinise(Concat(tuple(Loop(loop.body, 0, None) if p is loop else p for p in parts)))
+                others = sum(isinstance(part, Chars) for part in parts)
+                most = UNBOUNDED if loop.most is None else others + loop.most
+                return [Shape(strings=strings, min_length=others + loop.least, max_length=most)]
     return [Shape(strings=_searching(value, mode is Mode.HOLDS))]
 
 

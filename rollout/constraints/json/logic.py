@@ -132,7 +132,10 @@ class Logic:
             elif name == "oneOf" and mode is HOLDS:
                 found = self._exactly_one(node, found)
             else:
-                found = self.both(found, self._keyword(node, name, mode), node, name, mode)
+                shapes = self._keyword(node, name, mode)
+                if not KEYWORDS[name].since <= node.draft <= KEYWORDS[name].until:  # it evaluates nothing in this draft
+                    shapes = [shape.undeclared() for shape in shapes]
+                found = self.both(found, shapes, node, name, mode)
         return found
 
     def _keyword(self, node: Node, name: str, mode: Mode) -> list[Shape]:
@@ -178,10 +181,13 @@ class Logic:
 
     def _exactly_one(self, node: Node, context: list[Shape]) -> list[Shape]:
         options = [node.child("oneOf", index) for index in range(len(node.schema["oneOf"]))]
+        outlines = [shape for option in options for shape in self._rule(option, MAY_HOLD)]
+        listed = [value for shape in outlines for value in shape.values or ()]
+        distinct = all(shape.values for shape in outlines) and len(set(listed)) == len(listed)  # a labelled enum
         found = []
         for index, option in enumerate(options):
             shapes = self.both(context, self._rule(option, HOLDS), node, "oneOf", HOLDS)
-            for other in options[:index] + options[index + 1 :]:
+            for other in [] if distinct else options[:index] + options[index + 1 :]:
                 rivals = self._rule(other, MAY_HOLD)
                 overlap = [any(self._overlap(shape, rival) for rival in rivals) for shape in shapes]
                 if any(overlap):
@@ -208,6 +214,8 @@ class Logic:
     def _dependencies(self, node: Node, name: str, mode: Mode) -> list[Shape]:
         unions = []
         for key, value in node.schema[name].items():
+            if isinstance(value, list) and not KEYWORDS["required"].fits(value):
+                raise node.error(name, f"the keys that {key!r} needs must be strings")
             needs = node.made_up({"required": value}) if isinstance(value, list) else node.child(name, key)
             present = self.both([only("object", required=(key,))], self._rule(needs, mode), node, name, mode)
             unions.append(present if mode is FAILS else [keywords.absent(node, key), *present])

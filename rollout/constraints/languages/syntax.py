@@ -86,19 +86,27 @@ def parse(pattern: str, dialect: Dialect = Dialect.PYTHON) -> Node:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
             parsed = _parser.parse(pattern if dialect is Dialect.PYTHON else _from_ecmascript(pattern))
         return _sequence(parsed, parsed.state.flags, dialect)
-    except (re.error, OverflowError) as error:
+    except ConstraintError:
+        raise
+    except (re.error, OverflowError, ValueError) as error:
         raise ConstraintError(f"it is not a valid regular expression: {error}") from None
     except RecursionError:
         raise ConstraintError("its groups are nested too deeply") from None
 
 
 def _from_ecmascript(pattern: str) -> str:
-    """Rewrites the syntax that only ECMAScript has: named groups, control escapes and Unicode properties."""
+    """Rewrites the syntax that only ECMAScript has: named groups, Unicode properties and the like."""
     in_class = False
 
     def rewrite(match: re.Match[str]) -> str:
         nonlocal in_class
         piece = match[0]
+        if piece == "[^]" and not in_class:
+            return r"[\s\S]"
+        if piece.startswith("\\u{"):
+            return f"\\U{int(piece[3:-1], 16):08x}"
+        if len(piece) == 3 and piece.endswith("-"):  # after a class such as \w, a hyphen is itself
+            return piece[:2] + "\\-"
         if piece in "[]":
             in_class = piece == "["
         elif piece.startswith("(") and not in_class:
@@ -110,7 +118,8 @@ def _from_ecmascript(pattern: str) -> str:
             return members if in_class else f"[{members}]"
         return piece
 
-    return re.sub(r"\\[pP]\{[\w=]+\}|\\c[A-Za-z]|\\.|\(\?<[A-Za-z_]\w*>|[\[\]]", rewrite, pattern)
+    pieces = r"\[\^\]|\\u\{[0-9a-fA-F]{1,6}\}|\\[dDsSwW]-|"
+    return re.sub(pieces + r"\\[pP]\{[\w=]+\}|\\c[A-Za-z]|\\.|\(\?<[A-Za-z_]\w*>|[\[\]]", rewrite, pattern)
 
 
 def _sequence(items: Any, flags: int, dialect: Dialect) -> Node:

@@ -1,30 +1,32 @@
 format_version: 1
+complete: true
 config:
   model: tiny
-  revision: null
+  revision:
   backend: transformers
   dtype: auto
-  device: null
+  device:
   kv_cache_gb: 4.0
   max_samples: 512
   prompts: prompts.jsonl
-  limit: null
+  limit:
   chat_template_kwargs: {}
   output: run
-  schema: null
-  regex: null
-  constraint: null
+  schema:
+  regex:
+  constraint:
   budget: 256
   group_size: 2
   seed: 0
   temperature: 1.0
   top_k: 5
-  top_p: null
+  top_p:
   rewards:
   - scores.py:half
-  reward_weights: null
+  reward_weights:
 versions:
   reach-rollout: 0.1.0
   torch: 2.13.0+cpu
   transformers: 5.27.1
   tokenizers: 0.23.3
+shards: 1
