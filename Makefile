@@ -1,9 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
+VERL_PYTHON := .venv-verl/bin/python
+VERL_READY := .venv-verl/.installed
 RUN := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: install demo test test-slow lint peers
+.PHONY: install demo test test-slow test-verl lint peers
 
 install: $(READY)
 
@@ -22,6 +24,20 @@ test: $(READY)
 
 test-slow: $(READY)
 	$(BIN)/python -m pytest -m slow
+
+# verl needs transformers below 5.11. Of its other requirements, this installs those that the tests import.
+$(VERL_READY): pyproject.toml constraints-verl.txt
+	$(PYTHON) -m venv .venv-verl
+	$(VERL_PYTHON) -m pip install --quiet -c constraints-verl.txt -e . jsonschema pytest scipy \
+		codetiming fastapi hydra-core peft pillow ray tensordict torchdata TransferQueue uvicorn
+	$(VERL_PYTHON) -m pip install --quiet -c constraints-verl.txt --no-deps verl
+	touch $@
+
+# The first run covers the lower end of our transformers range. The last has no network, hence the download.
+test-verl: $(VERL_READY)
+	$(VERL_PYTHON) -m pytest -k 'not real_model' tests/test_backend.py tests/test_logits_processor.py tests/trainers/test_policy.py
+	PYTHONPATH=tests $(VERL_PYTHON) -c 'from support import SMOL; import transformers as t; t.AutoTokenizer.from_pretrained(SMOL)'
+	HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 tests/verl/loopback.sh $(VERL_PYTHON) -m pytest tests/verl
 
 lint: $(READY)
 	$(BIN)/ruff check .
