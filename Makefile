@@ -33,7 +33,7 @@ $(VERL_READY): pyproject.toml constraints-verl.txt
 	$(VERL_PYTHON) -m pip install --quiet -c constraints-verl.txt --no-deps verl
 	touch $@
 
-# The first run covers the lower end of our transformers range. The last has no network, hence the download.
+# The first run covers the lower ends of our transformers and numba ranges. The last has no network, hence the download.
 test-verl: $(VERL_READY)
 	$(VERL_PYTHON) -m pytest -k 'not real_model' tests/test_backend.py tests/test_logits_processor.py tests/trainers/test_policy.py
 	PYTHONPATH=tests $(VERL_PYTHON) -c 'from support import SMOL; import transformers as t; t.AutoTokenizer.from_pretrained(SMOL)'
@@ -47,3 +47,4 @@ lint: $(READY)
 # For the benchmarks. xgrammar's other requirement, Triton, is only for GPUs.
 peers: $(READY)
 	$(BIN)/python -m pip install --quiet -c constraints.txt --no-deps xgrammar apache-tvm-ffi llguidance
+	$(BIN)/python -m pip install --quiet -c constraints.txt matplotlib

@@ -19,9 +19,9 @@ from trl.trainer.utils import split_tensor_dict
 
 from rollout import Constraint, InputError, RolloutError, RolloutManager, Task, Trajectory
 from rollout.hashing import stable_hash
-from rollout.task_files import row_constraint
 from trainer_hooks.metrics import WandbLogger, logprob_gap, rollout_metrics
 from trainer_hooks.policy import policy_outputs
+from trainer_hooks.rows import CONSTRAINT_COLUMNS, dataset_constraint
 from trainer_hooks.weights import sync_weights
 
 if TYPE_CHECKING:
@@ -30,7 +30,6 @@ else:
     _Base = object
 
 Row = dict[str, Any]
-_COLUMNS = ("schema", "regex", "budget")
 # Each of these would sample in a way that the trainer cannot rebuild. The values are the defaults.
 _UNSUPPORTED = {
     "use_vllm": False,
@@ -44,7 +43,7 @@ _UNSUPPORTED = {
 class _Reachable(_Base):  # type: ignore[misc]
     """`constraint` and `budget` are each one value, or a function of a dataset row.
 
-    Without `constraint`, a row's "schema" (JSON text) or "regex" column is used. Without `budget`, its "budget"
+    Without `constraint`, a row's "schema", "regex" or "constraint" column is used. Without `budget`, its "budget"
     column is, or else `max_completion_length`. `budget_penalty` is taken off the reward where the budget steered
     the ending. `rollout_options` go to `RolloutManager.from_pretrained`.
     """
@@ -99,18 +98,15 @@ class _Reachable(_Base):  # type: ignore[misc]
 
     def _set_signature_columns_if_needed(self) -> None:
         super()._set_signature_columns_if_needed()
-        self._signature_columns: list[str] = list(dict.fromkeys([*self._signature_columns, *_COLUMNS]))
+        self._signature_columns: list[str] = list(
+            dict.fromkeys([*self._signature_columns, *CONSTRAINT_COLUMNS, "budget"])
+        )
 
     def _task(self, prompt: list[int], row: Row) -> Task:
-        constraint = self._constraint(row) if callable(self._constraint) else self._constraint
-        own = {name: row[name] for name in _COLUMNS if row.get(name) not in (None, "")}
-        if self._constraint is None:
-            if not isinstance(own.get("schema", ""), str):
-                raise InputError('the "schema" column must be JSON text: Arrow merges objects and fills in nulls')
-            constraint = row_constraint(own)
-        budget: Any = self._budget(row) if callable(self._budget) else self._budget
-        budget = own.get("budget", self.max_completion_length) if budget is None else budget
-        return Task(prompt, constraint, budget)
+        constraint = dataset_constraint if self._constraint is None else self._constraint
+        budget: Any = row.get("budget") if self._budget is None else self._budget
+        budget = budget(row) if callable(budget) else self.max_completion_length if budget is None else budget
+        return Task(prompt, constraint(row) if callable(constraint) else constraint, budget)
 
     def _sample(self, prompt_ids: list[list[int]], images: Any) -> list[list[int]]:
         if images or any(row.get("image") or row.get("images") for row in self._rows):

@@ -147,7 +147,7 @@ def test_constraints_and_budgets_come_from_columns(make):
     assert {t.budget for t in trainer.trajectories} == {30, 20}
     for (message,), pattern in seen:
         assert message["content"].isdigit() if pattern else validator(PERSON).is_valid(json.loads(message["content"]))
-    with pytest.raises(InputError, match="JSON text"):
+    with pytest.raises(InputError, match="must be text"):
         make(rows=[{"prompt": "a", "schema": PERSON}] * 2, constraint=None).train()
     with pytest.raises(BudgetError, match="budget 2 is below"):
         make(budget=lambda row: 2).train()

@@ -19,8 +19,8 @@ from rollout.constraints import Constraint, FreeText, Mask, Vocabulary
 from rollout.constraints.automaton import Cursor
 from rollout.errors import BudgetError, InputError, ModelError, RolloutError
 from rollout.prompts import encode_prompt
-from rollout.task_files import row_constraint
 from rollout.types import NO_VERSION, Sampling, Task, Trajectory, is_count
+from trainer_hooks.rows import dataset_constraint
 from trainer_hooks.verl.records import RECORD, write_record
 
 ENGINE_MODULE = "trainer_hooks.verl.engine"
@@ -64,7 +64,8 @@ class ReachAgentLoop(AgentLoopBase):  # type: ignore[misc]
             raise type(error)(f"task {task_id}: {error}") from None
 
     async def _run(self, task_id: str, sampling_params: dict[str, Any], row: dict[str, Any]) -> Any:
-        began, constraint, messages = time.perf_counter(), self._row_constraint(row), list(row["raw_prompt"])
+        began, messages = time.perf_counter(), list(row["raw_prompt"])
+        constraint = dataset_constraint(row) or self._constraint
         budget = self._budget if row.get("budget") is None else row["budget"]
         if await self.process_multi_modal_info(messages):
             raise InputError("prompts with images, video or audio are not supported")
@@ -136,17 +137,6 @@ class ReachAgentLoop(AgentLoopBase):  # type: ignore[misc]
             tokens.append(token)
             logprobs.append(logprob)
         return tokens, logprobs, sampled, [step for step in steps if step is not None]
-
-    def _row_constraint(self, row: dict[str, Any]) -> Constraint:
-        own = {name: row[name] for name in ("schema", "regex", "constraint") if row.get(name) not in (None, "")}
-        if len(own) > 1:
-            raise InputError(f"it has more than one constraint: {', '.join(own)}")
-        for name, value in own.items():
-            if not isinstance(value, str):
-                raise InputError(f'the "{name}" column must be text: Arrow merges objects and fills in nulls')
-        if "constraint" in own:
-            return Constraint.from_json(own["constraint"])
-        return row_constraint(own) or self._constraint
 
     def _check_lengths(self, prompt: int, budget: Any) -> None:
         config = self.rollout_config
