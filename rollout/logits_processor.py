@@ -55,7 +55,8 @@ class ReachabilityLogitsProcessor(LogitsProcessor):
         self.max_new_tokens = max(cursor.remaining for cursor in self._starts)
         # A row that has ended gets one end token only, and if possible one at which `generate` stops.
         stops = [] if model is None else np.ravel(model.generation_config.eos_token_id).tolist()
-        end = next(i for i in (*stops, tokenizer.eos_token_id, *self.vocabulary.end_token_ids) if i is not None)
+        ends = self.vocabulary.end_token_ids
+        end = next(i for i in (*stops, tokenizer.eos_token_id, *ends) if i in ends)
         self._ended, self._pad = Mask(self.vocabulary.size, ids=np.array([end], np.int32)), tokenizer.pad_token_id
         self._biases = Biases()
         self.reset()

@@ -177,11 +177,8 @@ class RolloutManager:
             except RolloutError as error:
                 return replace(result, error=error)
             # A task's place in the batch plays no part. Only its repeats are told apart, to keep them independent.
-            name = (
-                stable_hash(result.task_id)
-                if task.id is not None
-                else stable_hash(request.prompt.tobytes().hex(), request.constraint.to_json())
-            )
+            content = (request.prompt.tobytes().hex(), request.constraint.to_json(), request.budget)
+            name = stable_hash(*content) if task.id is None else stable_hash(result.task_id)
             repeats[name] += 1
             seeds = tuple(stable_hash(base, name, repeats[name], sample) for sample in range(group_size))
             return _Accepted(result, replace(request, seeds=seeds))

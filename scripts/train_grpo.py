@@ -1,6 +1,6 @@
 """GRPO on the counting task: with this project's trainer, and with stock TRL, unconstrained and under xgrammar.
 
-    python scripts/train_grpo.py --output runs/grpo [--seeds 0 1 2] [--methods reach-rollout]
+    python scripts/train_grpo.py --output runs/grpo [--seeds 0 1] [--methods reach-rollout]
 
 All three have the same prompts, reward, budget and settings. Each is evaluated with its own way of sampling, at
 temperature 1, on prompts about items that training never mentions.
@@ -96,7 +96,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--output", type=Path, required=True, help="gets results.jsonl and rewards.png")
     parser.add_argument("--steps", type=int, default=24)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
     parser.add_argument("--methods", nargs="+", default=METHODS, choices=METHODS)
     options = parser.parse_args()
     options.output.mkdir(parents=True)

@@ -5,6 +5,7 @@ import random
 import subprocess
 import sys
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -123,6 +124,7 @@ def test_a_seed_fixes_each_sample_whatever_else_is_in_the_batch(manager, model, 
     limited = RolloutManager.from_pretrained(model, tokenizer=tokenizer, **limits)
     assert tokens_of(limited.generate(TASKS[::-1], group_size=6, seed=3))[::-1] == expected
     assert tokens_of(limited.generate(TASKS[2:3], group_size=2, seed=3)) == [expected[2][:2]]
+    assert tokens_of(limited.generate([replace(TASKS[2], budget=5), TASKS[2]], 6, seed=3))[1] == expected[2]
     assert tokens_of(limited.generate(TASKS[2:3], group_size=2, seed=4)) != [expected[2][:2]]
 
 

@@ -65,7 +65,8 @@ class Vocabulary:
         """As `from_tokenizer`, with the model's width and the end tokens of its generation config."""
         ends = model.generation_config.eos_token_id
         ends = [] if ends is None else [ends] if isinstance(ends, int) else ends
-        return cls.from_tokenizer(tokenizer, ends, model.config.get_text_config().vocab_size)
+        size = model.config.get_text_config().vocab_size
+        return cls.from_tokenizer(tokenizer, [end for end in ends if 0 <= end < size], size)
 
     def spelling(self, token: int) -> bytes:
         """A token's bytes, or a special token's name."""

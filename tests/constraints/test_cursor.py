@@ -103,7 +103,7 @@ def test_end_tokens_come_from_the_tokenizer_the_template_and_the_model(tokenizer
     end, turn, done = tokenizer.convert_tokens_to_ids(["<|end|>", "<|turn|>", "<|done|>"])
     assert Vocabulary.from_tokenizer(tokenizer).end_token_ids == (end, done)
     other = copy.deepcopy(model)
-    other.generation_config.eos_token_id = [turn]
+    other.generation_config.eos_token_id = [turn, 50256]
     allowed = FreeText().compile(Vocabulary.for_model(tokenizer, other)).start(9).allowed()
     assert len(allowed) == model.config.vocab_size
     assert not allowed[len(tokenizer) :].any()

@@ -283,6 +283,7 @@ def nested(depth):
         ({"dependentRequired": {"a": [1]}}, '"dependentRequired" at'),
         ({"pattern": "(?a)(?u)x"}, '"pattern" at'),
         ({"$id": "a:b", "items": {"$id": "http://["}}, "not a URI"),
+        ({"prefixItems": [{"pattern": f"^.{{{900 + n}}}a*b*$"} for n in range(30)]}, "patterns have more than"),
         ({"minimum": float("nan")}, "JSON can hold"),
         (nested(300), "nested more than"),
         ({"description": "x" * 3_000_000}, "more than 2000000 bytes"),

@@ -14,8 +14,9 @@ from rollout.constraints.engine.offers import Bulk, Offers
 from rollout.constraints.engine.threads import DONE, Thread, Threads
 from rollout.constraints.terms import Term, Text, Tokens
 
-# A machine forgets its states past this many kilobytes, roughly counted, and rebuilds those that it meets again.
-MAX_CACHE_KB = 64_000
+# Past its own limit or its part of the vocabulary's, roughly counted, a machine forgets its states. It rebuilds
+# those that it meets again.
+MAX_CACHE_KB, MAX_SHARED_CACHE_KB = 64_000, 1_000_000
 
 
 class State:
@@ -62,7 +63,7 @@ class Machine:
         self._floor = self._cache_kb()  # what every use needs is never worth forgetting
 
     def step(self, state: State, token: int) -> State:
-        if self._cache_kb() > MAX_CACHE_KB + self._floor:
+        if self._cache_kb() - self._floor > min(MAX_CACHE_KB, MAX_SHARED_CACHE_KB // (len(self.index.automata) or 1)):
             self._forget()
         target = self._state([thread for atom in state.atoms for thread in self.after(atom, token)])
         state.next[token] = target

@@ -14,8 +14,22 @@ from rollout.constraints.json.document import Node
 from rollout.constraints.json.logic import Logic
 from rollout.constraints.json.shapes import ANY, NUMBERS, Mode, Rules, Shape, joined, only, type_of
 from rollout.constraints.languages.dfa import EVERYTHING, TooLargeError, of_words
-from rollout.constraints.languages.spelling import Spelling, spell
-from rollout.constraints.terms import EMPTY, NOTHING, UNBOUNDED, Lazy, Span, Term, Text, alt, repeat, seq, span, text
+from rollout.constraints.languages.spelling import MAX_BYTE_STATES, ByteDfa, Spelling, spell
+from rollout.constraints.terms import (
+    EMPTY,
+    NOTHING,
+    UNBOUNDED,
+    Lazy,
+    Lexeme,
+    Span,
+    Term,
+    Text,
+    alt,
+    repeat,
+    seq,
+    span,
+    text,
+)
 from rollout.errors import ConstraintError
 
 MAX_POSITIONS = 200_000  # members and items, each counted once for every count that matters before it
@@ -76,7 +90,8 @@ class _Writer:
         self.put_off: list[Lazy] = []
         self._terms: dict[tuple[Rules, int], Term] = {}
         self._nodes: list[Node] = []  # the values being written, the innermost last
-        self._positions = 0
+        self._automata: set[ByteDfa] = set()
+        self._positions = self._states = 0
 
     def value(self, rules: Rules, depth: int) -> Term:
         key = rules, depth = self.logic.direct(rules), depth * (self.layout.indent is not None)
@@ -133,7 +148,7 @@ class _Writer:
             self._spend("minLength", 0, shape.min_length)
             spelling = Spelling.JSON if shape.strings is EVERYTHING else Spelling.JSON_CANONICAL
             strings = Strings(shape.strings, shape.min_length, shape.max_length, EMPTY)
-            options.append(seq(_QUOTE, Span(strings.lexeme(spelling, self.follow))))
+            options.append(seq(_QUOTE, Span(self._counted(strings.lexeme(spelling, self.follow), "pattern"))))
         if depth >= MAX_INDENTED_DEPTH:
             shape = shape._replace(max_items=min(shape.max_items, 0), max_properties=min(shape.max_properties, 0))
         if "array" in types and shape.min_items <= shape.max_items:
@@ -152,6 +167,16 @@ class _Writer:
             elif "string" in shape.types and shape.min_length <= shape.max_length:
                 found.append(Strings(shape.strings, shape.min_length, shape.max_length, after))
         return found
+
+    def _counted(self, lexeme: Lexeme, keyword: str) -> Lexeme:
+        if lexeme.dfa not in self._automata:
+            self._automata.add(lexeme.dfa)
+            self._states += len(lexeme.dfa.table)
+            if self._states > MAX_BYTE_STATES:
+                raise ConstraintError(
+                    self._note(keyword, f"the schema's patterns have more than {MAX_BYTE_STATES} states")
+                )
+        return lexeme
 
     def _array(self, shape: Shape, depth: int) -> Term:
         layout, least, most = self.layout, shape.min_items, shape.max_items
@@ -293,4 +318,6 @@ class _Writer:
         for keys, rules in regions:
             after = seq(colon, self.value(rules, depth + 1))
             found += [names._replace(dfa=names.dfa & keys) for names in self._strings(shape.names, after)]
+        for kind in found if shape.key_rules or shape.names else ():
+            self._counted(kind.lexeme(Spelling.JSON_CANONICAL), "patternProperties")
         return found
