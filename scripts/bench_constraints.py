@@ -12,11 +12,13 @@ import gzip
 import json
 import multiprocessing
 import random
+import sys
 import time
 
 import numpy as np
 from mask_engines import ENGINES
 from tekken import load_tekken
+from tqdm import tqdm
 
 GROUP, BATCH, STEPS, TIMEOUT = 16, 256, 40, 30
 WORDS = "north river amber quiet signal 2031 Zürich orbit maple tenth beta-7 harbour".split()  # noqa: SIM905
@@ -27,11 +29,8 @@ engine = None
 def start_engine(name):
     global engine
     engine = ENGINES[name](load_tekken())
-    warm = engine.start(engine.compile({"properties": {"a": {"type": "string", "maxLength": 9}}}), 20)
-    engine.fill(warm, 0)
-    for token in engine.encode('{"a": "b c", "d": [1]}'):
-        engine.advance(warm, token)
-        engine.fill(warm, 0)
+    warm = engine.compile({"properties": {"a": {"type": "string", "maxLength": 9}}})
+    follow(warm, engine.encode('{"a": "b c", "d": [1]}'), 20)
 
 
 def dumps(data):
@@ -129,7 +128,8 @@ class Worker:
     def measure(self, row):
         try:
             return self.pool.apply_async(measure, [row]).get(TIMEOUT)
-        except multiprocessing.TimeoutError:
+        except (multiprocessing.TimeoutError, RuntimeError) as error:
+            print(f"{self.name} fails on {row['name']}: {error!r:.100}", file=sys.stderr)
             self.pool.terminate()
             self.open()
             return None
@@ -153,7 +153,7 @@ def main():
     workers, results = {}, {}
     for name in options.engines:
         workers[name] = Worker(name)
-        results[name] = [workers[name].measure(row) for row in rows]
+        results[name] = [workers[name].measure(row) for row in tqdm(rows, name, mininterval=10)]
     common = [i for i in range(len(rows)) if all("group" in (found[i] or ()) for found in results.values())]
     tokenizer = load_tekken()
     batch = [rows[i] for i in common if len(tokenizer.encode(rows[i]["group"][0])) > STEPS]

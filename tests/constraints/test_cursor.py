@@ -188,6 +188,14 @@ def test_threads_share_an_automaton_that_keeps_forgetting_its_states(tokenizer, 
     assert len(automaton._machine._states) < 100
 
 
+def test_cached_automata_share_one_limit_on_their_growth(tokenizer, monkeypatch):
+    constraint = JsonSchema({"type": "object", "description": "for the shared limit"})
+    automaton = constraint.compile(tokenizer)
+    monkeypatch.setattr(machine, "MAX_SHARED_CACHE_KB", 10)
+    assert automaton.replay(random_walk(automaton, 30, random.Random(0)), 30).done
+    assert constraint.compile(tokenizer) is not automaton
+
+
 def test_the_cache_of_automata_is_bounded(tokenizer):
     first = weakref.ref(JsonSchema({"const": "first"}).compile(tokenizer))
     for number in range(index.MAX_CACHED_AUTOMATA):

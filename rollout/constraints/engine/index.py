@@ -42,6 +42,7 @@ class Index:
         ids = [i for i, token in enumerate(vocabulary.tokens) if _UNFINISHED.search(token, max(len(token) - 5, 0))]
         self.unfinished_ids, self.unfinished = frozenset(ids), self.masks.of(np.array(ids, np.int32), [])
         self.shared: Any = None  # the distances of the terms that many grammars contain
+        self.grown_kb = 0  # by the automata, since their cache was last emptied
         self.automata: LRUCache[str, Any] = LRUCache(MAX_CACHED_AUTOMATA)
         self.fixed: Callable[[bytes], FixedText] = lru_cache(maxsize=8192)(
             lambda data: FixedText(data, vocabulary, table)

@@ -14,8 +14,8 @@ from rollout.constraints.engine.offers import Bulk, Offers
 from rollout.constraints.engine.threads import DONE, Thread, Threads
 from rollout.constraints.terms import Term, Text, Tokens
 
-# Past its own limit or its part of the vocabulary's, roughly counted, a machine forgets its states. It rebuilds
-# those that it meets again.
+# Past the first size, roughly counted, a machine forgets its states, and rebuilds those that it meets again.
+# Each time that a vocabulary's machines have together grown by the second, its cache of automata is emptied.
 MAX_CACHE_KB, MAX_SHARED_CACHE_KB = 64_000, 1_000_000
 
 
@@ -56,14 +56,19 @@ class Machine:
         self.offers = Offers(self.threads, self.distances)
         self._states: dict[frozenset[Thread], State] = {}
         self._transitions = 0
-        self._floor = 0
+        self._reported = 0
         end = self.threads.push(Tokens(index.vocabulary.end_token_ids), DONE)
         self.first = self.threads.push(term, end)
         self.start = self._state([self.first])
         self._floor = self._cache_kb()  # what every use needs is never worth forgetting
 
     def step(self, state: State, token: int) -> State:
-        if self._cache_kb() - self._floor > min(MAX_CACHE_KB, MAX_SHARED_CACHE_KB // (len(self.index.automata) or 1)):
+        index, size = self.index, self._cache_kb()
+        index.grown_kb, self._reported = index.grown_kb + max(size - self._reported, 0), size
+        if index.grown_kb > MAX_SHARED_CACHE_KB:
+            index.automata.clear()
+            index.grown_kb = 0
+        if size > MAX_CACHE_KB + self._floor:
             self._forget()
         target = self._state([thread for atom in state.atoms for thread in self.after(atom, token)])
         state.next[token] = target
