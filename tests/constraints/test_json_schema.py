@@ -133,6 +133,7 @@ def test_numeric_bounds_agree_with_exact_arithmetic(tokenizer, seed):
             {"$schema": "http://json-schema.org/draft-04/schema#", "items": {"type": "integer"}, "enum": [[1.0]]},
             "[1.0]",
         ),
+        ({"maxProperties": 0, "properties": {"a": {}}, "not": {"type": "object", "additionalProperties": False}}, "{}"),
         ({"pattern": "^a$"}, r'"a\n"'),
         ({"pattern": r"^\d$"}, '"٣"'),
         ({"pattern": r"^\D$"}, '"٣"'),

@@ -265,7 +265,7 @@ class _Writer:
     def _object(self, shape: Shape, depth: int) -> Term:
         layout, required, keys = self.layout, set(shape.required), shape.keys()
         if not shape.max_properties:
-            return text("{}")
+            return NOTHING if required else text("{}")  # a witness may have made a key required
         colon, close = text(layout.colon), text(layout.line(depth) + "}")
         separator = text(layout.comma + layout.line(depth + 1) + '"')
         values = {
