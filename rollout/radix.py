@@ -5,8 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 import numpy as np
+from numpy.typing import NDArray
 
 WIDTH = 4  # bytes in a token id; sequences are the bytes of int32 arrays
+
+
+def common_prefix(left: NDArray[np.int64], right: NDArray[np.int64]) -> int:
+    """How many tokens two sequences share at their start."""
+    size = min(len(left), len(right))
+    return int(np.append(left[:size] != right[:size], True).argmax())
 
 
 class Node:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from rollout.radix import common_prefix
 from rollout.types import NO_VERSION, Trajectory
 
 Ids = NDArray[np.int64]
@@ -84,10 +85,7 @@ def pack(sequences: Sequence[Ids], hidden_size: int = 1024) -> PackedBatch:
     """
     order = sorted(range(len(sequences)), key=lambda index: sequences[index].tobytes())  # a depth-first order
     ordered = [sequences[index] for index in order]
-    shared = [0]
-    for before, after in pairwise(ordered):
-        size = min(len(before), len(after))
-        shared.append(int(np.append(before[:size] != after[:size], True).argmax()))
+    shared = [0, *(common_prefix(before, after) for before, after in pairwise(ordered))]
     lengths = [len(sequence) for sequence in ordered]
     capacities = np.geomspace(max(lengths), sum(lengths) - sum(shared), 32).round()
     layouts = [_fill_rows(lengths, shared, capacity) for capacity in np.unique(capacities).tolist()]

@@ -22,7 +22,6 @@ from rollout.hashing import stable_hash
 from trainer_hooks.metrics import WandbLogger, logprob_gap, rollout_metrics
 from trainer_hooks.policy import policy_outputs
 from trainer_hooks.rows import CONSTRAINT_COLUMNS, dataset_constraint
-from trainer_hooks.weights import sync_weights
 
 if TYPE_CHECKING:
     _Base = Any
@@ -113,7 +112,7 @@ class _Reachable(_Base):  # type: ignore[misc]
             raise InputError("image prompts are not supported")
         manager, step, began = self.manager, self.state.global_step, time.perf_counter()
         if self._sampled_at not in (None, step):
-            sync_weights(manager, manager.backend.model)  # type: ignore[attr-defined]
+            manager.update_weights()  # it shares the model, so there is nothing to copy
         self._sampled_at = step
         # TRL repeats each prompt, and a group may be cut between two processes.
         runs = [list(run) for _, run in groupby(map(self._task, prompt_ids, self._rows))]

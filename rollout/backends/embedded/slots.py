@@ -5,6 +5,8 @@ from bisect import bisect_left, insort
 import numpy as np
 from numpy.typing import NDArray
 
+from rollout.radix import common_prefix
+
 Slots = NDArray[np.int32]
 
 
@@ -64,8 +66,7 @@ class SharedPrompts:
     def longest_prefix(self, tokens: NDArray[np.int64]) -> Slots:
         at, best = bisect_left(self._sorted, (tokens.tobytes(), 0)), np.empty(0, np.int32)
         for key, owner in self._sorted[max(at - 1, 0) : at + 1]:
-            other = np.frombuffer(key, np.int64)[: len(tokens)]
-            shared = int(np.append(other != tokens[: len(other)], True).argmax())
+            shared = common_prefix(np.frombuffer(key, np.int64), tokens)
             if shared > len(best):
                 best = self._held[owner][1][:shared]
         return best
