@@ -37,7 +37,7 @@ $(VERL_READY): pyproject.toml constraints-verl.txt
 test-verl: $(VERL_READY)
 	$(VERL_PYTHON) -m pytest -k 'not real_model' tests/test_backend.py tests/test_logits_processor.py tests/trainers/test_policy.py
 	PYTHONPATH=tests $(VERL_PYTHON) -c 'from support import SMOL; import transformers as t; t.AutoTokenizer.from_pretrained(SMOL)'
-	HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 tests/verl/loopback.sh $(VERL_PYTHON) -m pytest tests/verl
+	OMP_NUM_THREADS=1 tests/loopback.sh $(VERL_PYTHON) -m pytest tests/verl
 
 lint: $(READY)
 	$(BIN)/ruff check .

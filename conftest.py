@@ -4,5 +4,5 @@ import os
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_DISABLE_TELEMETRY="1")
 
-# verl needs its own environment. `make test-verl` names this folder, which overrides the exclusion.
-collect_ignore = ["tests/verl"]
+# These have their own make targets, which name the folder and so override the exclusion.
+collect_ignore = ["tests/ray_workers", "tests/verl", "tests/vllm_engine"]

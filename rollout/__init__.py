@@ -18,6 +18,7 @@ if TYPE_CHECKING:
         Vocabulary,
     )
     from rollout.errors import (
+        BackendError,
         BudgetError,
         ConstraintError,
         InputError,
@@ -26,13 +27,15 @@ if TYPE_CHECKING:
         RolloutError,
         TrieFullError,
     )
+    from rollout.hashing import is_held_out
     from rollout.logits_processor import ReachabilityLogitsProcessor
     from rollout.manager import RolloutManager
     from rollout.runs import read_run
     from rollout.trie import TrajectoryTrie
-    from rollout.types import Result, Source, Task, Trajectory
+    from rollout.types import Result, Source, Task, Trajectory, Turn
 
 __all__ = [
+    "BackendError",
     "BudgetError",
     "Choice",
     "Constraint",
@@ -56,13 +59,15 @@ __all__ = [
     "Trajectory",
     "TrajectoryTrie",
     "TrieFullError",
+    "Turn",
     "Until",
     "Vocabulary",
+    "is_held_out",
     "read_run",
 ]
 
 # The lightest first: a name loads no heavier library than it needs, and the command line starts at once.
-_MODULES = ("errors", "types", "trie", "constraints", "manager", "runs", "logits_processor")
+_MODULES = ("errors", "types", "hashing", "trie", "constraints", "manager", "runs", "logits_processor")
 
 
 def __getattr__(name: str) -> Any:

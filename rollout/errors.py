@@ -17,6 +17,10 @@ class ModelError(RolloutError, ValueError):
     """A model, its tokenizer or a set of weights cannot be served exactly."""
 
 
+class BackendError(RolloutError):
+    """An engine, a server or a worker is down, is set up wrongly, or returned something that breaks a promise."""
+
+
 class InputError(RolloutError, ValueError):
     """A task, a setting or a file is wrong."""
 

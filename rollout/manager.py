@@ -2,35 +2,24 @@
 
 from __future__ import annotations
 
-import logging
-import secrets
 import threading
-from collections import Counter, deque
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import contextmanager
 from dataclasses import replace
-from numbers import Integral
-from typing import Any, NamedTuple
+from itertools import starmap
+from typing import Any
 
-import numpy as np
-
+from rollout import recording
 from rollout.backends import Backend, Request, Sample, load_backend
-from rollout.constraints import Constraint, FreeText
-from rollout.errors import BudgetError, InputError, RolloutError, TrieFullError
-from rollout.hashing import stable_hash
-from rollout.prompts import encode_prompt
-from rollout.rewards import RESERVED_COLUMNS, RewardFunction, Rewards
+from rollout.backends.loop import LoopSession, SamplingLoop
+from rollout.errors import InputError, RolloutError
+from rollout.preparing import Prepared, Preparer
+from rollout.rewards import RewardFunction, Rewards
 from rollout.trie import TrajectoryTrie
-from rollout.types import MAX_GROUP_SIZE, NO_VERSION, Result, Sampling, Task, Trajectory, is_count
+from rollout.types import Result, Sampling, Task, Trajectory
 
-_MAX_HELD_REFUSALS = 256
-
-logger = logging.getLogger(__name__)
-
-
-class _Accepted(NamedTuple):
-    result: Result  # still without its group
-    request: Request
+_MAX_HELD = 256  # results that wait for their rewards or for the caller; past this, no more tasks are read
 
 
 class RolloutManager:
@@ -43,19 +32,19 @@ class RolloutManager:
         self,
         backend: Backend,
         *,
-        reward_funcs: RewardFunction | Sequence[RewardFunction] | None = None,
+        reward_funcs: RewardFunction | Sequence[RewardFunction] | Rewards | None = None,
         reward_weights: Sequence[float] | None = None,
         trie: TrajectoryTrie | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         self.backend, self.tokenizer, self.vocabulary = backend, backend.tokenizer, backend.vocabulary
         self.trie = TrajectoryTrie() if trie is None else trie
-        self.version = 0
-        self._rewards = Rewards(reward_funcs, reward_weights)
-        self._template_options = dict(chat_template_kwargs or {})
+        self.rewards = reward_funcs if isinstance(reward_funcs, Rewards) else Rewards(reward_funcs, reward_weights)
+        self.preparer = Preparer(backend, chat_template_kwargs or {})
         self._lock = threading.Lock()
         self._holder: int | None = None
-        self._warned: set[str] = set()
+        self._loop: SamplingLoop | None = None
+        self._loop_users = 0
 
     @classmethod
     def from_pretrained(
@@ -63,7 +52,7 @@ class RolloutManager:
         model: Any,
         backend: str = "transformers",
         *,
-        reward_funcs: RewardFunction | Sequence[RewardFunction] | None = None,
+        reward_funcs: RewardFunction | Sequence[RewardFunction] | Rewards | None = None,
         reward_weights: Sequence[float] | None = None,
         trie: TrajectoryTrie | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
@@ -78,6 +67,22 @@ class RolloutManager:
             chat_template_kwargs=chat_template_kwargs,
         )
 
+    def __enter__(self) -> RolloutManager:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Stops the backend's engine or workers. The trie stays readable."""
+        if self._loop:
+            self._loop.close()
+        self.backend.close()
+
+    @property
+    def version(self) -> int:
+        return self.backend.version
+
     def generate(
         self,
         tasks: Iterable[Task],
@@ -91,11 +96,10 @@ class RolloutManager:
         """A group for each task, in the tasks' order. If any task is refused, raises before sampling anything."""
         accepted = []
         for item in self._prepare(tasks, group_size, seed, Sampling(temperature, top_k, top_p)):
-            if isinstance(item, Result):
-                assert item.error is not None
-                raise type(item.error)(f"task {item.task_id}: {item.error}") from None
+            if error := item.result.error:
+                raise type(error)(f"task {item.result.task_id}: {error}") from None
             accepted.append(item)
-        return [result.group for result in sorted(self._run(accepted), key=lambda result: result.index)]
+        return [result.group for result in sorted(self._run(iter(accepted), True), key=lambda result: result.index)]
 
     def stream(
         self,
@@ -106,12 +110,13 @@ class RolloutManager:
         temperature: float = 1.0,
         top_k: int | None = None,
         top_p: float | None = None,
+        record: bool = True,
     ) -> Generator[Result, None, None]:
         """One Result for each task, as it finishes or is refused. Tasks are read only as there is room for them.
 
-        The manager is busy until the stream is exhausted or closed.
+        The manager is busy until the stream is exhausted or closed. With `record=False`, the trie is left alone.
         """
-        return self._run(self._prepare(tasks, group_size, seed, Sampling(temperature, top_k, top_p)))
+        return self._run(self._prepare(tasks, group_size, seed, Sampling(temperature, top_k, top_p)), record)
 
     def update_weights(self, state_dict: Mapping[str, Any] | None = None) -> int:
         """Loads new weights, collects the trie, and returns the new version.
@@ -119,121 +124,74 @@ class RolloutManager:
         Pass nothing if the backend's own model has been changed in place. A refused update changes nothing.
         """
         with self._turn():
-            self.backend.update_weights(state_dict)
-            self.version += 1
+            (self._loop or self.backend).update_weights(state_dict, self.version + 1)
             self.trie.collect(self.version)
             return self.version
 
-    def _run(self, items: Iterable[_Accepted | Result]) -> Generator[Result, None, None]:
-        refused: deque[Result] = deque()
+    def recorded(self) -> Iterator[Result]:
+        """The groups that the trie still holds, the oldest first, with their tasks and rewards."""
+        return recording.recorded(self.trie)
+
+    @contextmanager
+    def background(self, snapshot: bool = True) -> Iterator[SamplingLoop]:
+        """Samples on a thread of its own, where an update may land in mid-trajectory. Nested uses share the loop.
+
+        The embedded backend then samples from a copy of the model, so that a trainer may change the original.
+        `snapshot=False` saves that memory, and is safe only if nothing but `update_weights` changes the model.
+        """
+        with self._turn():
+            loop = self._loop = self._loop or SamplingLoop(self.backend, snapshot)
+            self._loop_users += 1
+        try:
+            yield loop
+        finally:
+            with self._turn():
+                self._loop_users -= 1
+                if not self._loop_users:
+                    self._loop = None
+                    loop.close()
+
+    def score(self, result: Result, request: Request, samples: list[Sample]) -> Future[list[Trajectory]]:
+        """The samples as trajectories with rewards."""
+        group = [recording.to_trajectory(result.task_id, i, request, s, self.vocabulary) for i, s in enumerate(samples)]
+        return self.rewards.submit(result.task, group)
+
+    def _run(self, items: Iterator[Prepared], record: bool) -> Generator[Result, None, None]:
         running: dict[Request, Result] = {}
+        scoring: dict[Future[list[Trajectory]], Result] = {}
+        refused: list[Result] = []
+        more = True
 
-        items, more = iter(items), True
-
-        def requests() -> Iterator[Request]:
+        def take() -> Request | None:
             nonlocal more
-            for item in items:
-                if isinstance(item, Result):
-                    refused.append(item)
-                    if len(refused) == _MAX_HELD_REFUSALS:
-                        more = True
-                        return
+            while more and len(refused) + len(scoring) < _MAX_HELD:
+                if (item := next(items, None)) is None:
+                    more = False
+                elif item.request is None:
+                    refused.append(item.result)
                 else:
                     running[item.request] = item.result
-                    yield item.request
+                    return item.request
+            return None
 
-        with self._turn():
-            while more:  # again only if a long run of refused tasks paused the reading
-                more = False
-                with closing(self.backend.sample(requests())) as finished:
-                    for request, samples in finished:
-                        result = running.pop(request)
-                        group = [self._trajectory(result.task_id, i, request, s) for i, s in enumerate(samples)]
-                        group = [self._record(trajectory) for trajectory in self._rewards.score(result.task, group)]
-                        while refused:
-                            yield refused.popleft()
-                        yield replace(result, group=group)
+        with self._turn(), LoopSession(self._loop.submit) if self._loop else self.backend.session() as session:
+            while more or running or scoring:
+                for request, samples in session.step(take):
+                    result = running.pop(request)
+                    scoring[self.score(result, request, samples)] = result
                 while refused:
-                    yield refused.popleft()
+                    yield refused.pop(0)
+                if not running and (not more or len(scoring) >= _MAX_HELD):
+                    wait(scoring, return_when=FIRST_COMPLETED)
+                for future in [future for future in scoring if future.done()]:
+                    result = replace(scoring.pop(future), group=future.result())
+                    yield recording.record(self.trie, result) if record else result
 
-    def _prepare(
-        self, tasks: Iterable[Task], group_size: int, seed: int | None, sampling: Sampling
-    ) -> Iterator[_Accepted | Result]:
-        if not is_count(group_size) or group_size > MAX_GROUP_SIZE:
-            raise InputError(f"group_size must be a whole number from 1 to {MAX_GROUP_SIZE}, not {group_size!r}")
-        if seed is not None and not isinstance(seed, Integral):
-            raise InputError(f"seed must be a whole number or None, not {seed!r}")
+    def _prepare(self, tasks: Iterable[Task], size: int, seed: int | None, sampling: Sampling) -> Iterator[Prepared]:
+        prepare = self.preparer.batch(size, seed, sampling)
         if isinstance(tasks, Task | str):
             raise InputError("tasks must be a list of Task objects")
-        base = secrets.randbits(64) if seed is None else int(seed)
-        repeats: Counter[int] = Counter()
-
-        def prepare(index: int, task: Task) -> _Accepted | Result:
-            if not isinstance(task, Task):
-                return Result(index, str(index), task, [], InputError(f"{task!r:.80} is not a Task"))
-            result = Result(index, str(index if task.id is None else task.id), task, [])
-            try:
-                request = self._request(result.task_id, task, sampling)
-            except RolloutError as error:
-                return replace(result, error=error)
-            # A task's place in the batch plays no part. Only its repeats are told apart, to keep them independent.
-            content = (request.prompt.tobytes().hex(), request.constraint.to_json(), request.budget)
-            name = stable_hash(*content) if task.id is None else stable_hash(result.task_id)
-            repeats[name] += 1
-            seeds = tuple(stable_hash(base, name, repeats[name], sample) for sample in range(group_size))
-            return _Accepted(result, replace(request, seeds=seeds))
-
-        return (prepare(index, task) for index, task in enumerate(tasks))
-
-    def _request(self, task_id: str, task: Task, sampling: Sampling) -> Request:
-        constraint = FreeText() if task.constraint is None else task.constraint
-        if not isinstance(constraint, Constraint):
-            raise InputError(f"{constraint!r:.80} is not a constraint; wrap it in JsonSchema, Regex or Choice")
-        if clashes := [name for name in task.columns if name in RESERVED_COLUMNS or not isinstance(name, str)]:
-            raise InputError(f"a column may not be called {clashes[0]!r}")
-        prompt = encode_prompt(task, self.tokenizer, self.vocabulary.size, self._template_options)
-        limit, reason = self.backend.length_limit
-        if is_count(task.budget) and len(prompt) + task.budget > limit:
-            raise BudgetError(f"a prompt of {len(prompt)} tokens and a budget of {task.budget} exceed {reason}")
-        automaton = constraint.compile(self.vocabulary)
-        for note in automaton.narrowed:
-            if note not in self._warned and len(self._warned) < 100:
-                self._warned.add(note)
-                logger.warning("task %s: %s", task_id, note)
-        return Request(prompt, constraint, int(automaton.start(task.budget).remaining), sampling)
-
-    def _trajectory(self, task_id: str, index: int, request: Request, sample: Sample) -> Trajectory:
-        context = len(request.prompt)
-
-        def whole(values: Any, dtype: Any, fill: int = 0) -> Any:
-            array = np.full(context + len(sample.token_ids), fill, dtype)
-            array[context:] = values
-            return array
-
-        return Trajectory(
-            task_id=task_id,
-            sample=index,
-            token_ids=np.concatenate([request.prompt, sample.token_ids], dtype=np.int64),
-            logprobs=whole(sample.logprobs, np.float32),
-            loss_mask=whole(np.array(sample.choices) > 0, np.int8),
-            versions=whole(self.version, np.int32, NO_VERSION),
-            prompt_length=context,
-            text=self.vocabulary.text(sample.token_ids),
-            finish_reason=sample.finish_reason,
-            constraint=request.constraint,
-            budget=request.budget,
-            end_token_ids=self.vocabulary.end_token_ids,
-            sampling=request.sampling,
-            kept=whole(sample.choices, np.int32) if request.sampling.truncates else None,
-        )
-
-    def _record(self, t: Trajectory) -> Trajectory:
-        try:
-            key = self.trie.insert(t.token_ids, t.logprobs, t.loss_mask, self.version, prompt_length=t.prompt_length)
-        except TrieFullError as error:
-            logger.warning("task %s is delivered, but not recorded: %s", t.task_id, error)
-            return t
-        return replace(t, key=key)
+        return starmap(prepare, enumerate(tasks))
 
     @contextmanager
     def _turn(self) -> Iterator[None]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rollout.constraints.automaton import MAX_BUDGET
 from rollout.errors import ModelError
 
 # In these, tokens meet only in attention, and positions come only from `position_ids`, so a tree of sequences can
@@ -38,6 +39,18 @@ def loading(name: object) -> Iterator[None]:
         yield
     except Exception as error:
         raise ModelError(f"{name} cannot be loaded: {type(error).__name__}: {error}") from error
+
+
+def context_window(config: Any) -> tuple[int, str]:
+    """The most tokens that the model serves exactly, and what sets that limit."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    for parameters in (rope, *(value for value in rope.values() if isinstance(value, dict))):
+        if parameters.get("rope_type") == "longrope":  # past this length, it changes the logprobs of earlier tokens
+            limit = parameters["original_max_position_embeddings"]
+            return limit, f"the {limit} tokens up to which the model's LongRoPE positions stay fixed"
+    names = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+    limit = next((value for name in names if (value := getattr(config, name, None) or 0) > 0), MAX_BUDGET)
+    return limit, f"the model's context window of {limit} tokens"
 
 
 def is_autocasting() -> bool:

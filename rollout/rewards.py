@@ -8,6 +8,7 @@ import logging
 import math
 import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from copy import deepcopy
 from dataclasses import replace
 from functools import cache
@@ -43,7 +44,13 @@ class Rewards:
             name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
             self._functions[f"{name}_{index}" if name in self._functions else name] = function
 
-    def score(self, task: Task, group: list[Trajectory]) -> list[Trajectory]:
+    def submit(self, task: Task, group: list[Trajectory]) -> Future[list[Trajectory]]:
+        """The scored group. Plain functions run on this thread. The future never holds an exception."""
+        future: Future[list[Trajectory]] = Future()
+        future.set_result(self._score(task, group))
+        return future
+
+    def _score(self, task: Task, group: list[Trajectory]) -> list[Trajectory]:
         """The group with its rewards. If a function fails, the group gets an error and no reward."""
         if not self._functions:
             return group

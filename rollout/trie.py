@@ -56,8 +56,9 @@ class TrieStats:
 class _Record:
     """A trajectory's own values. They are zero, and not stored, before position `start`."""
 
-    __slots__ = ("context", "length", "logprobs", "loss_mask", "node", "pins", "start", "version", "versions")
+    __slots__ = ("context", "length", "logprobs", "loss_mask", "node", "note", "pins", "start", "version", "versions")
     node: Node
+    note: Any
 
     def __init__(self, length: int, logprobs: ArrayLike, loss_mask: ArrayLike, version: Any, context: int | None):
         values, mask = np.asarray(logprobs, np.float32), np.asarray(loss_mask)
@@ -147,17 +148,20 @@ class TrajectoryTrie:
         *,
         prompt_length: int | None = None,
         pin: bool = False,
+        note: Any = None,
     ) -> int:
         """Copies a trajectory in, and returns a key that is never used again.
 
         `version` is one for all generated tokens, or one a token with NO_VERSION on context. With one version, the
         first `prompt_length` tokens are context: by default, those before the first trained token.
-        Raises TrieFullError, and changes nothing, if it cannot fit beside what is pinned.
+        `note` is kept, as it is, for as long as the trajectory. Raises TrieFullError, and changes nothing, if
+        it cannot fit beside what is pinned.
         """
         data = _as_bytes(token_ids)
         if not data:
             raise InputError("a trajectory needs at least one token")
         record = _Record(len(data) // WIDTH, logprobs, loss_mask, version, prompt_length)
+        record.note = note
         tree, weight, most_weight = self._tree, record.weight, _VALUES_PER_TOKEN * self.max_tokens
         with self._lock:
             found = tree.find(data)
@@ -185,6 +189,10 @@ class TrajectoryTrie:
             record = self._use(key)
             data = self._tree.read(record.node)
         return Stored(np.frombuffer(data, np.int32).astype(np.int64), *record.arrays())
+
+    def note(self, key: int) -> Any:
+        with self._lock:
+            return self._use(key).note
 
     def match(self, token_ids: ArrayLike) -> Match:
         """The longest stored prefix of these tokens."""

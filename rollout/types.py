@@ -69,6 +69,18 @@ class Sampling:
         return self.top_k is not None or (self.top_p or 1) < 1
 
 
+@dataclass(frozen=True)
+class Turn:
+    """The tokens `start` to `stop` of a trajectory: one completion, and what rebuilds its distributions."""
+
+    start: int
+    stop: int
+    constraint: Constraint
+    budget: int
+    sampling: Sampling
+    finish_reason: FinishReason
+
+
 @dataclass(frozen=True, eq=False)
 class Trajectory:
     """One sample. The arrays are aligned over the prompt and the completion, and belong to this object alone."""
@@ -94,6 +106,20 @@ class Trajectory:
     rewards: Mapping[str, float | None] = field(default_factory=dict)  # by function, before weights
     error: str | None = None  # why the reward failed
     key: int | None = None  # in the manager's trie, or None if it did not fit
+
+    # An episode has several completions with context between them. The fields above then describe its last.
+    turns: tuple[Turn, ...] = ()
+    info: Mapping[str, Any] = field(default_factory=dict)  # what else is recorded of an episode, as JSON values
+
+    @property
+    def spans(self) -> tuple[Turn, ...]:
+        """Its completions: the turns of an episode, or the only one."""
+        whole = (self.prompt_length, len(self.token_ids))
+        return self.turns or (Turn(*whole, self.constraint, self.budget, self.sampling, self.finish_reason),)
+
+    @property
+    def oldest_version(self) -> int:
+        return int(self.versions[self.versions != NO_VERSION].min())
 
     @property
     def completion_ids(self) -> NDArray[np.int64]:

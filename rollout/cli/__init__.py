@@ -6,8 +6,8 @@ import argparse
 import signal
 import sys
 from importlib import import_module
-from pathlib import Path
 
+from rollout.cli import export_flags
 from rollout.errors import RolloutError
 
 EXIT_SOME_FAILED, EXIT_REFUSED, EXIT_INTERRUPTED = 1, 2, 130
@@ -61,8 +61,5 @@ def _parser() -> argparse.ArgumentParser:
 
     configured("check", "Print a constraint's least budget and a shortest valid output.")
 
-    export = commands.add_parser("export", help="Write a run as JSON Lines.")
-    export.add_argument("folder", metavar="RUN", type=Path)
-    export.add_argument("--format", dest="kind", choices=["rl"], default="rl")
-    export.add_argument("--output", metavar="FILE.jsonl", type=Path, required=True)
+    export_flags.add_to(commands)
     return parser

@@ -1,4 +1,4 @@
-"""Keeps Ray on loopback and gives verl a CPU platform. Both read their settings on import."""
+"""Gives verl a CPU platform, which it reads on import."""
 
 import os
 from pathlib import Path
@@ -6,28 +6,14 @@ from pathlib import Path
 import pytest
 
 HERE = Path(__file__).parent
+if not os.getenv("ROLLOUT_TESTS_ON_LOOPBACK"):
+    pytest.exit("these tests start Ray, so run them under tests/loopback.sh")
 os.environ.update(
-    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # or Ray finds its address by pointing a socket at an outside one
-    RAY_USAGE_STATS_ENABLED="0",
-    VLLM_NO_USAGE_STATS="1",
-    DO_NOT_TRACK="1",
-    GLOO_SOCKET_IFNAME="lo",
     TORCHDYNAMO_DISABLE="1",
     VERL_USE_EXTERNAL_MODULES="cpu_platform",
     VERL_PLATFORM="cpu",
     PYTHONPATH=os.pathsep.join([str(HERE), str(HERE.parent)]),  # for Ray's workers
 )
-
-
-@pytest.fixture(scope="session", autouse=True)
-def home(tmp_path_factory):
-    """Unless its home has this file, Ray asks cloud metadata services where it runs, even with reporting off."""
-    folder = tmp_path_factory.mktemp("home")
-    (folder / "ray_bootstrap_config.yaml").write_text("{}")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("HF_HOME", os.getenv("HF_HOME", str(Path.home() / ".cache/huggingface")))
-        patch.setenv("HOME", str(folder))
-        yield folder
 
 
 @pytest.fixture(scope="session", autouse=True)

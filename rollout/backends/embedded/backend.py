@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+import copy
 import logging
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from rollout.backends import Request, Sample
 from rollout.backends.embedded.decoder import TreeDecoder
 from rollout.backends.embedded.runners import PlainRunner, Runner, TreeRunner, UnsupportedError
 from rollout.backends.embedded.sampler import Sampler
+from rollout.backends.weights import checked_weights
 from rollout.constraints import Vocabulary
-from rollout.constraints.automaton import MAX_BUDGET
 from rollout.errors import InputError, ModelError
-from rollout.models import is_autocasting, loading, takes_trees, unwrap
+from rollout.models import context_window, is_autocasting, loading, takes_trees, unwrap
 from rollout.types import is_count
 
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
@@ -49,7 +50,8 @@ class EmbeddedBackend:
             or not (max_step_tokens is None or is_count(max_step_tokens))
         ):
             raise InputError("kv_cache_gb, max_samples and max_step_tokens must be above 0")
-        self.model, self.tokenizer = model, tokenizer
+        self.model, self.tokenizer, self.version = model, tokenizer, 0
+        self._snapshot: Any = None
         self.vocabulary = Vocabulary.for_model(tokenizer, model)
         self._kv_cache_gb, self._max_samples, self._max_step_tokens = kv_cache_gb, max_samples, max_step_tokens
         self._runners: dict[object, Runner] = {}
@@ -74,7 +76,7 @@ class EmbeddedBackend:
     def length_limit(self) -> tuple[int, str]:
         slots = self._slots(self.runner)
         held = f"the {slots} tokens that kv_cache_gb={self._kv_cache_gb} holds"
-        return min(_context_window(self.model.config.get_text_config()), (slots, held))
+        return min(context_window(self.model.config.get_text_config()), (slots, held))
 
     def _slots(self, runner: Runner) -> int:
         return int(self._kv_cache_gb * 2**30) // runner.bytes_per_token
@@ -108,17 +110,37 @@ class EmbeddedBackend:
                 )
         return cls(model, tokenizer, **options)
 
-    def sample(self, requests: Iterable[Request]) -> Generator[tuple[Request, list[Sample]], None, None]:
+    @contextmanager
+    def session(self, snapshot: bool = False) -> Iterator[TreeDecoder]:
         runner, step_tokens = self.runner, self._max_step_tokens or (1024 if self.model.device.type == "cpu" else 8192)
-        decoder = TreeDecoder(self.vocabulary, runner, Sampler(), self._slots(runner), self._max_samples, step_tokens)
-        with runner.running(self._slots(runner)):
-            yield from decoder.run(iter(requests))
+        slots = self._slots(runner)
+        try:
+            if snapshot:
+                self._snapshot = copy.deepcopy(self.model)
+                runner = type(runner)(self._snapshot)
+            with runner.running(slots):
+                yield TreeDecoder(
+                    self.vocabulary, runner, Sampler(), slots, self._max_samples, step_tokens, lambda: self.version
+                )
+        finally:
+            self._snapshot = None
 
     @torch.no_grad()
-    def update_weights(self, state_dict: Mapping[str, Any] | None) -> None:
+    def update_weights(self, state_dict: Mapping[str, Any] | None, version: int) -> None:
         if state_dict is not None:
-            for target, source in _pairs(self.model.state_dict(keep_vars=True), state_dict):
-                target.copy_(source)
+            _load_weights(self.model, state_dict)
+        if self._snapshot is not None:
+            _load_weights(self._snapshot, self.model.state_dict())
+        self.version = version
+
+    def close(self) -> None:
+        """It holds nothing between sessions but the model."""
+
+
+def _load_weights(model: Any, state_dict: Mapping[str, Any]) -> None:
+    own = model.state_dict(keep_vars=True)
+    for name, value in checked_weights(own, state_dict).items():
+        own[name].copy_(value)
 
 
 def _load(name: Any, dtype: str | torch.dtype, device: str, revision: str | None) -> Any:
@@ -131,33 +153,3 @@ def _load(name: Any, dtype: str | torch.dtype, device: str, revision: str | None
     if missing := sorted(report["missing_keys"]):
         raise ModelError(f"{name} lacks {len(missing)} weights, such as {missing[0]}, which would be random")
     return model.to(device)
-
-
-def _context_window(config: Any) -> tuple[int, str]:
-    rope = getattr(config, "rope_parameters", None) or {}
-    for parameters in (rope, *(value for value in rope.values() if isinstance(value, dict))):
-        if parameters.get("rope_type") == "longrope":  # past this length, it changes the logprobs of earlier tokens
-            limit = parameters["original_max_position_embeddings"]
-            return limit, f"the {limit} tokens up to which the model's LongRoPE positions stay fixed"
-    names = ("max_position_embeddings", "max_seq_len", "max_target_positions")
-    limit = next((value for name in names if (value := getattr(config, name, None) or 0) > 0), MAX_BUDGET)
-    return limit, f"the model's context window of {limit} tokens"
-
-
-def _pairs(own: Mapping[str, Any], given: Mapping[str, Any]) -> list[tuple[Any, Any]]:
-    """Each of the model's tensors with its new value, once all have been checked. Tied names need only one value."""
-    if unknown := [name for name in given if name not in own]:
-        raise ModelError(f"the model has no weight called {unknown[0]!r} ({len(unknown)} such names)")
-    pairs: dict[int, tuple[Any, Any]] = {}
-    for name, value in given.items():
-        target = own[name]
-        if not isinstance(value, torch.Tensor) or value.shape != target.shape:
-            raise ModelError(f"{name} must be a tensor of shape {tuple(target.shape)}")
-        if value.numel() and not torch.stack(value.aminmax()).to(target.dtype).isfinite().all():
-            raise ModelError(f"{name} has values that are not finite in {target.dtype}")
-        twin = pairs.setdefault(id(target), (target, value))[1]
-        if twin is not value and not torch.equal(twin, value):
-            raise ModelError(f"{name} is tied to another weight in the model, but their new values differ")
-    if missing := [name for name, target in own.items() if id(target) not in pairs]:
-        raise ModelError(f"the update lacks {missing[0]!r} ({len(missing)} weights are missing)")
-    return list(pairs.values())

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from rollout.backends import Request, Sample
+from rollout.backends import Finished, Request, Sample, Take
 from rollout.backends.embedded.attention import Segment
 from rollout.backends.embedded.runners import Runner
 from rollout.backends.embedded.sampler import Draw, Row, Sampler
 from rollout.backends.embedded.slots import SharedPrompts, SlotPool, Slots
 from rollout.constraints import Cursor, Vocabulary
+
+_OWN_FIELDS = ("cursor", "tokens", "slots", "logprobs", "choices", "versions")  # which a fork copies
 
 
 @dataclass(eq=False)
@@ -35,16 +37,18 @@ class _Branch:
     fed: int
     logprobs: list[float]
     choices: list[int]
+    versions: list[int]
 
-    def push(self, token: int, logprob: float, choices: int) -> None:
+    def push(self, token: int, logprob: float, choices: int, version: int) -> None:
         self.cursor.advance(token)
         self.tokens.append(token)
         self.logprobs.append(logprob)
         self.choices.append(choices)
+        self.versions.append(version)
 
-    def push_forced(self) -> None:
+    def push_forced(self, version: int) -> None:
         while (token := self.cursor.mask.forced) is not None:
-            self.push(token, 0.0, 0)
+            self.push(token, 0.0, 0, version)
 
     @property
     def reserved(self) -> int:
@@ -53,7 +57,7 @@ class _Branch:
 
 
 class TreeDecoder:
-    """The state of one call. Admission reserves for the worst case, so nothing is ever preempted."""
+    """The embedded backend's session. Admission reserves for the worst case, so nothing is ever preempted."""
 
     def __init__(
         self,
@@ -63,26 +67,66 @@ class TreeDecoder:
         slots: int,
         max_samples: int,
         max_step_tokens: int,
+        version: Callable[[], int],
     ) -> None:
         self._vocabulary, self._runner, self._sampler, self._pool = vocabulary, runner, sampler, SlotPool(slots)
         self._max_samples, self._max_step_tokens = max_samples, max_step_tokens
         self._branches: list[_Branch] = []
         self._waiting: _Group | None = None
         self._finished: list[_Group] = []
-        self._prompts = SharedPrompts(self._pool)
+        self._prompts = SharedPrompts(self._pool, max_samples)
+        self._version, self._stale = version, False
 
-    def run(self, requests: Iterator[Request]) -> Iterator[tuple[Request, list[Sample]]]:
-        while True:
-            batch = self._schedule(requests)
-            if not batch and not self._finished:
-                return
-            if batch:
+    def step(self, take: Take) -> list[Finished]:
+        if self._stale:
+            self._recompute()
+        try:
+            if batch := self._schedule(take):
                 self._step(batch)
-            finished, self._finished = self._finished, []
-            for group in finished:
-                yield group.request, [group.samples[index] for index in range(len(group.samples))]
+        except BaseException:
+            self._pool, self._branches = SlotPool(self._pool.capacity), []  # some slots were never filled
+            self._prompts = SharedPrompts(self._pool, self._max_samples)
+            raise
+        finished, self._finished = self._finished, []
+        return [(group.request, [group.samples[i] for i in range(len(group.samples))]) for group in finished]
 
-    def _schedule(self, requests: Iterator[Request]) -> list[tuple[_Branch, Segment]]:
+    def cancel(self, request: Request) -> None:
+        for branch in self._branches:
+            if branch.group.request is request:
+                self._pool.release(branch.slots[: branch.fed])
+                self._prompts.withdraw(id(branch.group))
+        self._branches = [branch for branch in self._branches if branch.group.request is not request]
+        self._finished = [group for group in self._finished if group.request is not request]
+        if self._waiting and self._waiting.request is request:
+            self._waiting = None
+
+    def interrupt(self) -> None:
+        self._stale = True
+        while self._prompts.evict():
+            pass
+
+    def _recompute(self) -> None:
+        """Fills each running branch's slots again. A slot that several share is filled by the first."""
+        filled, room = np.zeros(self._pool.touched, np.bool_), self._max_step_tokens
+        segments: list[Segment] = []
+        for branch in self._branches:
+            start = int(filled[branch.slots[: branch.fed]].sum())
+            filled[branch.slots[: branch.fed]] = True
+            while start < branch.fed:
+                stop = min(branch.fed, start + room)
+                segments.append(Segment(branch.tokens, branch.slots, start, stop, id(branch.group)))
+                room, start = room - (stop - start), stop
+                if not room:
+                    self._fill(segments)
+                    segments, room = [], self._max_step_tokens
+        if segments:
+            self._fill(segments)
+        self._stale = False
+
+    def _fill(self, segments: list[Segment]) -> None:
+        self._sampler.draw([], lambda wanted: self._runner.logits(segments, [], wanted, self._pool.touched))
+
+    def _schedule(self, take: Take) -> list[tuple[_Branch, Segment]]:
         """Gives the step's tokens to the running branches, oldest first, and what is left to new prompts."""
         batch, room = [], self._max_step_tokens
         for branch in self._branches:
@@ -92,13 +136,13 @@ class TreeDecoder:
         samples = reserved = None
         while room and len(self._finished) < self._max_samples:
             if self._waiting is None:
-                if (request := next(requests, None)) is None:
+                if (request := take()) is None:
                     break
                 self._waiting = _Group(request, request.constraint.compile(self._vocabulary).start(request.budget))
             if samples is None or reserved is None:
                 samples = sum(len(branch.members) for branch in self._branches)
                 reserved = sum(branch.reserved for branch in self._branches)
-            admitted = self._admit(self._waiting, self._max_samples - samples, self._pool.available - reserved)
+            admitted = self._admit(self._waiting, self._max_samples - samples, reserved)
             if admitted is None:
                 break
             if not admitted.cursor.done:
@@ -107,11 +151,15 @@ class TreeDecoder:
                 samples, reserved = samples + len(admitted.members), reserved + admitted.reserved
         return batch
 
-    def _admit(self, group: _Group, samples: int, slots: int) -> _Branch | None:
+    def _admit(self, group: _Group, samples: int, reserved: int) -> _Branch | None:
         request = group.request
         left = len(request.seeds) - group.admitted
-        shared = self._prompts.longest_prefix(request.prompt[:-1])  # the last token is run for its logits
-        count = min(left, samples, (slots - len(request.prompt) + len(shared)) // request.budget)
+        while True:
+            shared = self._prompts.longest_prefix(request.prompt[:-1])  # the last token is run for its logits
+            slots = self._pool.available - reserved - len(request.prompt) + len(shared)
+            if slots >= min(left, samples) * request.budget or not self._prompts.evict():
+                break
+        count = min(left, samples, slots // request.budget)
         # A part costs the prompt again, so a group waits until it fits whole, unless it never can.
         whole_fits = left <= self._max_samples and len(request.prompt) + left * request.budget <= self._pool.capacity
         if count <= 0 or (count < left and whole_fits and self._branches):
@@ -120,11 +168,11 @@ class TreeDecoder:
         path = np.empty(len(request.prompt) + request.budget, np.int32)
         path[: len(shared)] = shared
         self._pool.share(shared)
-        branch = _Branch(group, members, group.start.copy(), request.prompt.tolist(), path, len(shared), [], [])
+        branch = _Branch(group, members, group.start.copy(), request.prompt.tolist(), path, len(shared), [], [], [])
         group.admitted += count
         if count == left:
             self._waiting = None
-        self._branches += self._settle(branch)
+        self._branches += self._settle(branch, 0)
         return branch
 
     def _feed(self, branch: _Branch, room: int) -> Segment:
@@ -160,25 +208,28 @@ class TreeDecoder:
         twins = [branch]
         for _ in range(len(members) - 1):
             self._pool.share(branch.slots[: branch.fed])
-            lists = {
-                name: getattr(branch, name).copy() for name in ("cursor", "tokens", "slots", "logprobs", "choices")
-            }
-            twins.append(replace(branch, **lists))
+            twins.append(replace(branch, **{name: getattr(branch, name).copy() for name in _OWN_FIELDS}))
         running = []
         for twin, draw in zip(twins, members, strict=True):
             twin.members = members[draw]
-            twin.push(*draw)
-            running += self._settle(twin)
+            twin.push(*draw, self._version())
+            running += self._settle(twin, len(twin.logprobs) - 1)
         return running
 
-    def _settle(self, branch: _Branch) -> list[_Branch]:
+    def _settle(self, branch: _Branch, reported: int) -> list[_Branch]:
         """Takes the forced tokens. Returns the branch unless that finishes it."""
-        branch.push_forced()
+        branch.push_forced(self._version())
         reason, group = branch.cursor.finish_reason, branch.group
+        if (report := group.request.on_tokens) and len(branch.logprobs) > reported:
+            for member in branch.members:
+                report(member, branch.tokens[len(group.request.prompt) + reported :], branch.logprobs[reported:])
         if reason is None:
             return [branch]
+        if group.request.continues:
+            self._prompts.keep(np.array(branch.tokens[: branch.fed], np.int64), branch.slots[: branch.fed])
         self._pool.release(branch.slots[: branch.fed])
-        sample = Sample(branch.tokens[len(group.request.prompt) :], branch.logprobs, branch.choices, reason)
+        tokens = branch.tokens[len(group.request.prompt) :]
+        sample = Sample(tokens, branch.logprobs, branch.choices, branch.versions, reason)
         group.samples.update(dict.fromkeys(branch.members, sample))
         if len(group.samples) == group.admitted:
             self._prompts.withdraw(id(group))

@@ -1,6 +1,7 @@
 """Hands out the slots in which keys and values are kept, one a token."""
 
 from bisect import bisect_left, insort
+from itertools import count
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,10 +45,12 @@ class SlotPool:
 
 
 class SharedPrompts:
-    """The prompts of the running groups, whose slots a new prompt with the same start can use."""
+    """Sequences whose slots a new prompt with the same start can use: running prompts, and some finished turns."""
 
-    def __init__(self, pool: SlotPool) -> None:
-        self._pool = pool
+    def __init__(self, pool: SlotPool, max_kept: int) -> None:
+        self._pool, self._max_kept = pool, max_kept
+        self._kept: dict[int, None] = {}  # the owners of finished turns, the oldest first
+        self._names = count(-1, -1)
         self._sorted: list[tuple[bytes, int]] = []  # the closest prompts are neighbours here
         self._held: dict[int, tuple[bytes, Slots]] = {}
 
@@ -57,14 +60,32 @@ class SharedPrompts:
             insort(self._sorted, (prompt.tobytes(), owner))
             self._pool.share(slots)
 
+    def keep(self, tokens: NDArray[np.int64], slots: Slots) -> None:
+        """Holds a finished turn until it is evicted, in place of the earlier turns that it extends."""
+        key = tokens.tobytes()
+        for owner in [owner for owner in self._kept if key.startswith(self._held[owner][0])]:
+            self.withdraw(owner)
+        if len(self._kept) == self._max_kept:
+            self.evict()
+        self._kept[owner := next(self._names)] = None
+        self.offer(owner, tokens, slots)
+
+    def evict(self) -> bool:
+        """Lets the oldest finished turn go. Returns whether there was one."""
+        if not self._kept:
+            return False
+        self.withdraw(next(iter(self._kept)))
+        return True
+
     def withdraw(self, owner: int) -> None:
+        self._kept.pop(owner, None)
         if owner in self._held:
             key, slots = self._held.pop(owner)
             del self._sorted[bisect_left(self._sorted, (key, owner))]
             self._pool.release(slots)
 
     def longest_prefix(self, tokens: NDArray[np.int64]) -> Slots:
-        at, best = bisect_left(self._sorted, (tokens.tobytes(), 0)), np.empty(0, np.int32)
+        at, best = bisect_left(self._sorted, (tokens.tobytes(),)), np.empty(0, np.int32)
         for key, owner in self._sorted[max(at - 1, 0) : at + 1]:
             shared = common_prefix(np.frombuffer(key, np.int64), tokens)
             if shared > len(best):

@@ -1,0 +1,76 @@
+"""Checks tasks, and turns them into a backend's requests."""
+
+from __future__ import annotations
+
+import logging
+import secrets
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from numbers import Integral
+from typing import Any, NamedTuple
+
+from rollout.backends import Backend, Request
+from rollout.constraints import Constraint, FreeText
+from rollout.errors import BudgetError, InputError, RolloutError
+from rollout.hashing import stable_hash
+from rollout.prompts import encode_prompt
+from rollout.rewards import RESERVED_COLUMNS
+from rollout.types import MAX_GROUP_SIZE, Result, Sampling, Task, is_count
+
+logger = logging.getLogger(__name__)
+
+
+class Prepared(NamedTuple):
+    result: Result  # still without its group
+    request: Request | None  # None if the task was refused; the result then has the error
+
+
+class Preparer:
+    def __init__(self, backend: Backend, template_options: Mapping[str, Any]) -> None:
+        self._backend, self.template_options = backend, dict(template_options)
+        self._warned: set[str] = set()
+
+    def request(self, task_id: str, task: Task, sampling: Sampling) -> Request:
+        """The task's request, still without seeds. Raises if the task cannot be served."""
+        backend, constraint = self._backend, FreeText() if task.constraint is None else task.constraint
+        if not isinstance(constraint, Constraint):
+            raise InputError(f"{constraint!r:.80} is not a constraint; wrap it in JsonSchema, Regex or Choice")
+        if clashes := [name for name in task.columns if name in RESERVED_COLUMNS or not isinstance(name, str)]:
+            raise InputError(f"a column may not be called {clashes[0]!r}")
+        prompt = encode_prompt(task, backend.tokenizer, backend.vocabulary.size, self.template_options)
+        limit, reason = backend.length_limit
+        if is_count(task.budget) and len(prompt) + task.budget > limit:
+            raise BudgetError(f"a prompt of {len(prompt)} tokens and a budget of {task.budget} exceed {reason}")
+        automaton = constraint.compile(backend.vocabulary)
+        for note in automaton.narrowed:
+            if note not in self._warned and len(self._warned) < 100:
+                self._warned.add(note)
+                logger.warning("task %s: %s", task_id, note)
+        return Request(prompt, constraint, int(automaton.start(task.budget).remaining), sampling, route=task_id)
+
+    def batch(self, group_size: int, seed: int | None, sampling: Sampling) -> Callable[[int, Task], Prepared]:
+        """A function that prepares the tasks of one call, given each with its index."""
+        if not is_count(group_size) or group_size > MAX_GROUP_SIZE:
+            raise InputError(f"group_size must be a whole number from 1 to {MAX_GROUP_SIZE}, not {group_size!r}")
+        if seed is not None and not isinstance(seed, Integral):
+            raise InputError(f"seed must be a whole number or None, not {seed!r}")
+        base = secrets.randbits(64) if seed is None else int(seed)
+        repeats: Counter[int] = Counter()
+
+        def prepare(index: int, task: Task) -> Prepared:
+            if not isinstance(task, Task):
+                return Prepared(Result(index, str(index), task, [], InputError(f"{task!r:.80} is not a Task")), None)
+            result = Result(index, str(index if task.id is None else task.id), task, [])
+            try:
+                request = self.request(result.task_id, task, sampling)
+            except RolloutError as error:
+                return Prepared(replace(result, error=error), None)
+            # A task's place in the batch plays no part. Only its repeats are told apart, to keep them independent.
+            content = (request.prompt.tobytes().hex(), request.constraint.to_json(), request.budget)
+            name = stable_hash(*content) if task.id is None else stable_hash(result.task_id)
+            repeats[name] += 1
+            seeds = tuple(stable_hash(base, name, repeats[name], sample) for sample in range(group_size))
+            return Prepared(result, replace(request, seeds=seeds))
+
+        return prepare
