@@ -43,7 +43,8 @@ def generate(model_folder, tmp_path, monkeypatch):
 
 
 def test_generate_and_export(generate, model, tokenizer, capsys, monkeypatch):
-    monkeypatch.setattr(runs, "_SHARD_TOKENS", 1)
+    monkeypatch.setattr(runs.writing, "_SHARD_BYTES", 1)
+    monkeypatch.setattr(runs.writing, "_BATCH_ROWS", 1)
     assert generate(ROWS, "--reward", "scores.py:half", "--top-k", "20", "--temperature", "0.8") == 0
     summary = capsys.readouterr().out
     trajectories = list(read_run("run"))
@@ -126,14 +127,15 @@ def test_a_model_that_cannot_be_loaded_whole_is_refused(generate, model_folder, 
 
 def test_a_run_is_never_overwritten(generate, capsys):
     assert generate(ROWS) == 0
-    assert generate(ROWS[:1]) == 2
-    assert "nothing is overwritten" in capsys.readouterr().err
+    assert generate(ROWS, "--seed", "1") == 2
+    assert "Nothing is overwritten" in capsys.readouterr().err
     assert len(list(read_run("run"))) == 9
 
 
 @pytest.mark.parametrize("damage", ["newer", "cut", "missing"])
 def test_a_damaged_run_is_refused_and_leaves_no_export(generate, capsys, damage, monkeypatch):
-    monkeypatch.setattr(runs, "_SHARD_TOKENS", 1)
+    monkeypatch.setattr(runs.writing, "_SHARD_BYTES", 1)
+    monkeypatch.setattr(runs.writing, "_BATCH_ROWS", 1)
     generate(ROWS)
     shard = Path("run/part-000002.parquet")
     if damage == "newer":

@@ -5,9 +5,11 @@ from __future__ import annotations
 import argparse
 import signal
 import sys
+from collections.abc import Callable
 from importlib import import_module
+from typing import Any
 
-from rollout.cli import export_flags
+from rollout.cli import export_flags, serve_flags
 from rollout.errors import RolloutError
 
 EXIT_SOME_FAILED, EXIT_REFUSED, EXIT_INTERRUPTED = 1, 2, 130
@@ -33,33 +35,63 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="rollout", description="Valid rollouts that finish within their budget.")
     commands = parser.add_subparsers(dest="command", required=True)
 
-    def configured(name: str, summary: str) -> argparse.ArgumentParser:
+    def configured(name: str, summary: str, *flag_sets: Callable[[argparse.ArgumentParser], None]) -> Any:
         command = commands.add_parser(name, help=summary, description=summary, argument_default=argparse.SUPPRESS)
         command.add_argument("config", nargs="?", default=None, help="a YAML file of settings; flags override it")
         command.add_argument("--model", help="a hub name or a folder")
         command.add_argument("--revision", help="the model's branch, tag or commit")
-        command.add_argument("--schema", metavar="FILE", help="a JSON Schema file")
-        command.add_argument("--regex", metavar="PATTERN")
-        command.add_argument("--constraint", metavar="FILE", help="any constraint, described in YAML or JSON")
         command.add_argument("--budget", type=int, help="the most tokens in a completion, its end token included")
+        for add_to in flag_sets:
+            add_to(command)
         return command
 
-    generate = configured("generate", "Sample groups of trajectories for a file of prompts.")
-    generate.add_argument("--prompts", metavar="FILE", help="JSON Lines: prompt, and maybe id, schema, regex, budget")
-    generate.add_argument("--output", metavar="RUN", help="a new folder")
-    generate.add_argument("--group-size", type=int, help="samples a prompt (default 1)")
-    generate.add_argument("--seed", type=int, help="default 0")
-    generate.add_argument("--temperature", type=float, help="default 1")
-    generate.add_argument("--top-k", type=int)
-    generate.add_argument("--top-p", type=float)
-    generate.add_argument("--reward", dest="rewards", action="append", metavar="MODULE:FUNCTION", help="repeatable")
-    generate.add_argument("--limit", type=int, help="use only the first rows")
-    generate.add_argument("--backend", help="default transformers")
-    generate.add_argument("--dtype", help="auto (the default), float32, bfloat16 or float16")
-    generate.add_argument("--device", help="default: cuda if there is one, else cpu")
-    generate.add_argument("--kv-cache-gb", type=float, help="the most memory for keys and values (default 4)")
+    sampled = (_prompt_flags, _constraint_flags, _sampling_flags, _backend_flags)
+    generate = configured("generate", "Sample groups of trajectories for prompts, or resume doing so.", *sampled)
+    generate.add_argument("--output", metavar="RUN", help="a new folder, or the run to resume")
 
-    configured("check", "Print a constraint's least budget and a shortest valid output.")
+    evaluate = configured("evaluate", "Score a model: its mean reward and pass@k.", *sampled)
+    evaluate.add_argument("--output", metavar="FILE.json", help="also write the scores there")
+    evaluate.add_argument("--k", type=int, action="append", help="a k of pass@k; repeatable")
+
+    serve = configured("serve", "Serve a model to agents, and record their calls.", _backend_flags, serve_flags.add_to)
+    serve.add_argument("--output", metavar="RUN", help="a new folder, or the run to add to")
+
+    configured("check", "Print a constraint's least budget and a shortest valid output.", _constraint_flags)
 
     export_flags.add_to(commands)
     return parser
+
+
+def _prompt_flags(command: argparse.ArgumentParser) -> None:
+    flags = command.add_argument_group("prompts")
+    flags.add_argument("--prompts", metavar="FILE", help="JSON Lines: prompt, and maybe id, schema, regex, budget")
+    flags.add_argument("--held-out", type=float, metavar="SHARE", help="the ids that generate skips and evaluate keeps")
+    flags.add_argument("--limit", type=int, help="use only the first prompts")
+
+
+def _constraint_flags(command: argparse.ArgumentParser) -> None:
+    flags = command.add_argument_group("constraint")
+    flags.add_argument("--schema", metavar="FILE", help="a JSON Schema file")
+    flags.add_argument("--regex", metavar="PATTERN")
+    flags.add_argument("--constraint", metavar="FILE", help="any constraint, described in YAML or JSON")
+
+
+def _sampling_flags(command: argparse.ArgumentParser) -> None:
+    flags = command.add_argument_group("sampling and rewards")
+    flags.add_argument("--group-size", type=int, help="samples a prompt (default 1)")
+    flags.add_argument("--seed", type=int, help="default 0")
+    flags.add_argument("--temperature", type=float, help="default 1")
+    flags.add_argument("--top-k", type=int)
+    flags.add_argument("--top-p", type=float)
+    flags.add_argument("--reward", dest="rewards", action="append", metavar="MODULE:FUNCTION", help="repeatable")
+
+
+def _backend_flags(command: argparse.ArgumentParser) -> None:
+    flags = command.add_argument_group("backend")
+    flags.add_argument("--backend", help="transformers (the default), vllm or ray")
+    flags.add_argument("--dtype", help="auto (the default), float32, bfloat16 or float16")
+    flags.add_argument("--device", help="default: cuda if there is one, else cpu")
+    flags.add_argument("--kv-cache-gb", type=float, help="the most memory for keys and values")
+    flags.add_argument("--max-samples", type=int, help="the most samples under way at once")
+    flags.add_argument("--server", metavar="URL", help="a running vLLM server")
+    flags.add_argument("--workers", type=int, help="how many Ray workers")

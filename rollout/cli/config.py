@@ -7,9 +7,11 @@ import json
 import pkgutil
 import runpy
 import sys
-from itertools import pairwise
+from collections.abc import Iterator
+from importlib.metadata import version
+from itertools import islice, pairwise
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
@@ -27,12 +29,20 @@ from ruamel.yaml.events import ScalarEvent
 
 from rollout.constraints import Constraint, JsonSchema, Regex
 from rollout.errors import InputError
-from rollout.rewards import RewardFunction
-from rollout.types import MAX_GROUP_SIZE
+from rollout.hashing import is_held_out
+from rollout.rewards import RewardFunction, Rewards
+from rollout.task_files import BadRow, count_rows, read_tasks
+from rollout.types import MAX_GROUP_SIZE, Sampling, Task
+
+if TYPE_CHECKING:
+    from rollout.manager import RolloutManager
+    from rollout.runs import RunWriter
 
 UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
 
 _CONSTRAINT_KEYS = ("schema", "regex", "constraint")
+_BACKEND_KEYS = {"revision", "dtype", "device", "kv_cache_gb", "max_samples", "server", "workers"}
+_MAY_CHANGE = ("output", "device", "kv_cache_gb", "max_samples", "server", "workers")  # when a run is resumed
 
 
 class Config(BaseModel):
@@ -40,13 +50,17 @@ class Config(BaseModel):
 
     model: str
     revision: str | None = None
-    backend: Literal["transformers"] = "transformers"
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    backend: Literal["transformers", "vllm", "ray"] = "transformers"
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] | None = None
     device: str | None = Field(None, pattern=r"^(cpu|(cuda|xpu|mps)(:\d+)?)$")
-    kv_cache_gb: PositiveFloat = Field(4.0, allow_inf_nan=False)
-    max_samples: PositiveInt = 512
+    kv_cache_gb: PositiveFloat | None = Field(None, allow_inf_nan=False)
+    max_samples: PositiveInt | None = None
+    server: str | None = Field(None, pattern=r"^https?://")
+    workers: PositiveInt | None = None
+    backend_options: dict[str, Any] = {}
 
     prompts: UserPath | None = None
+    held_out: float = Field(0.0, ge=0, lt=1)
     limit: PositiveInt | None = None
     chat_template_kwargs: dict[str, Any] = {}
     output: UserPath | None = None
@@ -74,6 +88,47 @@ class Config(BaseModel):
             return cls.model_validate(settings | flags)
         except ValidationError as error:
             raise InputError("; ".join(_explain(problem) for problem in error.errors())) from None
+
+    def manager(self) -> RolloutManager:
+        """Loads the model, after the rewards. Use it in a `with`, which stops the backend's engine or workers."""
+        rewards = Rewards(self.reward_functions(), self.reward_weights)
+        options = self.backend_options | self.model_dump(include=_BACKEND_KEYS, exclude_none=True)
+        from rollout.manager import RolloutManager
+
+        return RolloutManager.from_pretrained(
+            self.model, self.backend, reward_funcs=rewards, chat_template_kwargs=self.chat_template_kwargs, **options
+        )
+
+    def sampling(self) -> Sampling:
+        return Sampling(self.temperature, self.top_k, self.top_p)
+
+    def tasks(self, held_out: bool = False) -> Iterator[Task | BadRow]:
+        """The rows to train on, or those held out. With no share held out, either is all of them.
+
+        A mistake in the constraint, or prompts that cannot be read at all, raise at once.
+        """
+        if self.prompts is None:
+            raise InputError("--prompts is required")
+        constraint = self.default_constraint()
+        if not self.prompts.is_file():
+            raise InputError(f"there is no prompts file at {self.prompts}")
+        count_rows(self.prompts)
+
+        def wanted(row: Task | BadRow) -> bool:
+            task_id = row.task_id if isinstance(row, BadRow) else str(row.id)
+            return not self.held_out or is_held_out(task_id, self.held_out) == held_out
+
+        return islice(filter(wanted, read_tasks(self.prompts, constraint, self.budget)), self.limit)
+
+    def run_writer(self, **more: Any) -> RunWriter:
+        """Opens `output`, and records this config and `more`. Raises if it holds a run that had other settings."""
+        if self.output is None:
+            raise InputError("--output is required")
+        from rollout.runs import RunWriter
+
+        versions = {name: version(name) for name in ("reach-rollout", "torch", "transformers", "tokenizers")}
+        settings = {"config": self.model_dump(mode="json", by_alias=True), "versions": versions, **more}
+        return RunWriter(self.output, settings, ["versions", *(f"config.{name}" for name in _MAY_CHANGE)])
 
     def default_constraint(self) -> Constraint | None:
         """The constraint of the rows that have none of their own."""

@@ -7,19 +7,14 @@ import time
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from importlib.metadata import version
-from itertools import islice
 from typing import Any
 
 from tqdm import tqdm
 
 from rollout.cli.config import Config
-from rollout.errors import InputError
-from rollout.manager import RolloutManager
-from rollout.rewards import Rewards
-from rollout.runs import FAILURES_FILE, RunWriter, check_unused
-from rollout.task_files import BadRow, count_rows, read_tasks
-from rollout.types import Sampling, Task, Trajectory
+from rollout.runs import FAILURES_FILE
+from rollout.task_files import BadRow
+from rollout.types import Task, Trajectory
 
 
 @dataclass
@@ -59,35 +54,16 @@ class Summary:
 def run(config: str | None, **flags: Any) -> bool:
     """Returns whether every trajectory was delivered and scored."""
     settings = Config.load(config, flags)
-    if settings.prompts is None or settings.output is None:
-        raise InputError("--prompts and --output are required")
     # Every mistake that needs no model is found before one loads.
-    sampling = Sampling(settings.temperature, settings.top_k, settings.top_p)
-    constraint, functions = settings.default_constraint(), settings.reward_functions()
-    Rewards(functions, settings.reward_weights)
-    check_unused(settings.output)
-    total = min(count_rows(settings.prompts), settings.limit or sys.maxsize) if settings.prompts.is_file() else None
-    if total is None and (not settings.prompts.exists() or settings.prompts.is_dir()):
-        raise InputError(f"there is no prompts file at {settings.prompts}")
-
-    backend_options = settings.model_dump(include={"revision", "dtype", "device", "kv_cache_gb", "max_samples"})
-    manager = RolloutManager.from_pretrained(
-        settings.model,
-        settings.backend,
-        reward_funcs=functions,
-        reward_weights=settings.reward_weights,
-        chat_template_kwargs=settings.chat_template_kwargs,
-        **backend_options,
-    )
-    if constraint:
-        constraint.compile(manager.vocabulary)
-    rows = islice(read_tasks(settings.prompts, constraint, settings.budget), settings.limit)
-    record = {
-        "config": settings.model_dump(mode="json", by_alias=True),
-        "versions": {name: version(name) for name in ("reach-rollout", "torch", "transformers", "tokenizers")},
-    }
-    summary, started = Summary(), time.perf_counter()
-    with RunWriter(settings.output, record) as writer, tqdm(total=total, unit="prompt") as progress:
+    sampling = settings.sampling()
+    settings.reward_functions()
+    rows = settings.tasks()
+    with settings.run_writer() as writer, settings.manager() as manager, tqdm(unit="prompt") as progress:
+        if constraint := settings.default_constraint():
+            constraint.compile(manager.vocabulary)
+        summary, started = Summary(), time.perf_counter()
+        done = {row["task_id"] for row in writer.saved_rows(["task_id"])}
+        writer.forget_failures()
 
         def fail(task_id: str, cause: str) -> None:
             summary.failed_prompts += 1
@@ -99,7 +75,7 @@ def run(config: str | None, **flags: Any) -> bool:
             for row in rows:
                 if isinstance(row, BadRow):
                     fail(*row)
-                else:
+                elif row.id not in done:
                     yield row
 
         with closing(manager.stream(tasks(), settings.group_size, settings.seed, **vars(sampling))) as results:

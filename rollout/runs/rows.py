@@ -1,0 +1,142 @@
+"""The format of a run's rows: results to rows, and back."""
+
+from __future__ import annotations
+
+import base64
+import json
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+
+from rollout.constraints import Constraint
+from rollout.types import Result, Sampling, Task, Trajectory, Turn
+
+Row: TypeAlias = dict[str, Any]
+
+FORMAT_VERSION = 2
+VERSION_KEY = b"reach_rollout_format"
+SCHEMA = pa.schema(
+    {
+        "task_id": pa.string(),
+        "sample": pa.int32(),
+        "text": pa.string(),
+        "token_ids": pa.list_(pa.int32()),
+        "logprobs": pa.list_(pa.float32()),
+        "loss_mask": pa.list_(pa.int8()),
+        "versions": pa.list_(pa.int32()),
+        "prompt_length": pa.int32(),
+        "finish_reason": pa.string(),
+        "reward": pa.float64(),
+        "error": pa.string(),
+        "budget": pa.int32(),
+        "end_token_ids": pa.list_(pa.int32()),
+        "temperature": pa.float64(),
+        "top_k": pa.int64(),
+        "top_p": pa.float64(),
+        "kept": pa.list_(pa.int32()),
+        # JSON text: Arrow would merge the rows' differing objects into one struct.
+        "constraint": pa.string(),
+        "rewards": pa.string(),
+        "prompt": pa.string(),
+        "columns": pa.string(),
+        "turns": pa.string(),
+        "info": pa.string(),
+        "task_index": pa.int64(),
+        "group": pa.int64(),
+        "format_version": pa.int32(),
+    },
+    metadata={VERSION_KEY: str(FORMAT_VERSION)},
+)
+
+_ARRAYS = {"token_ids": np.int64, "logprobs": np.float32, "loss_mask": np.int8, "versions": np.int32, "kept": np.int32}
+_SCALARS = ("task_id", "sample", "text", "prompt_length", "finish_reason", "reward", "error", "budget")
+
+_constraint = lru_cache(maxsize=256)(Constraint.from_json)
+
+
+def to_rows(result: Result, group: int) -> list[Row]:
+    """The rows of a result, which is the run's group of that number."""
+    shared = {
+        "prompt": _json(result.task.prompt),
+        "columns": _json(result.task.columns),
+        "task_index": result.index,
+        "group": group,
+        "format_version": FORMAT_VERSION,
+    }
+    return [
+        {
+            **{name: getattr(t, name) for name in (*_SCALARS, *_ARRAYS, "end_token_ids")},
+            **vars(t.sampling),
+            "task_id": _encodable(t.task_id),
+            "error": t.error and _encodable(t.error),
+            "constraint": t.constraint.to_json(),
+            "rewards": _json(t.rewards),
+            "turns": _json([_turn_fields(turn) for turn in t.turns]),
+            "info": _json(t.info),
+            **shared,
+        }
+        for t in result.group
+    ]
+
+
+def upgraded(table: pa.RecordBatch, version: int) -> pa.RecordBatch:
+    """Rows of that format version, with the columns that later versions added."""
+    if version == 1:
+        for name, value in (("turns", "[]"), ("info", "{}")):
+            table = table.append_column(name, pa.repeat(value, len(table)))
+        table = table.append_column("group", table["task_index"])
+    return table
+
+
+def to_trajectory(row: Row) -> Trajectory:
+    arrays: Row = {name: None if row[name] is None else np.array(row[name], kind) for name, kind in _ARRAYS.items()}
+    return Trajectory(
+        **{name: row[name] for name in _SCALARS},
+        **arrays,
+        constraint=_constraint(row["constraint"]),
+        end_token_ids=tuple(row["end_token_ids"]),
+        sampling=_sampling(row),
+        rewards=json.loads(row["rewards"]),
+        turns=tuple(map(_turn, json.loads(row["turns"]))),
+        info=json.loads(row["info"]),
+    )
+
+
+def to_result(rows: list[Row]) -> Result:
+    group, row = [to_trajectory(row) for row in rows], rows[0]
+    first = group[0].spans[0]
+    task = Task(json.loads(row["prompt"]), first.constraint, first.budget, row["task_id"], json.loads(row["columns"]))
+    return Result(row["task_index"], row["task_id"], task, group)
+
+
+def _turn_fields(turn: Turn) -> Row:
+    fields = vars(turn) | vars(turn.sampling) | {"constraint": turn.constraint.to_json()}
+    return {name: value for name, value in fields.items() if name != "sampling"}
+
+
+def _turn(fields: Row) -> Turn:
+    constraint, sampling = _constraint(fields["constraint"]), _sampling(fields)
+    return Turn(fields["start"], fields["stop"], constraint, fields["budget"], sampling, fields["finish_reason"])
+
+
+def _sampling(fields: Row) -> Sampling:
+    return Sampling(fields["temperature"], fields["top_k"], fields["top_p"])
+
+
+def _encodable(text: str) -> str:
+    """A lone surrogate would make Arrow refuse the whole shard."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    return dict(value) if isinstance(value, Mapping) else str(value)
+
+
+_json = json.JSONEncoder(default=_plain).encode
