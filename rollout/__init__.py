@@ -30,7 +30,8 @@ if TYPE_CHECKING:
     from rollout.hashing import is_held_out
     from rollout.logits_processor import ReachabilityLogitsProcessor
     from rollout.manager import RolloutManager
-    from rollout.runs import read_run
+    from rollout.rewards import Rewards
+    from rollout.runs import read_results, read_run, read_settings
     from rollout.trie import TrajectoryTrie
     from rollout.types import Result, Source, Task, Trajectory, Turn
 
@@ -48,6 +49,7 @@ __all__ = [
     "Regex",
     "Result",
     "RewardError",
+    "Rewards",
     "RolloutError",
     "RolloutManager",
     "Sequence",
@@ -63,11 +65,13 @@ __all__ = [
     "Until",
     "Vocabulary",
     "is_held_out",
+    "read_results",
     "read_run",
+    "read_settings",
 ]
 
 # The lightest first: a name loads no heavier library than it needs, and the command line starts at once.
-_MODULES = ("errors", "types", "hashing", "trie", "constraints", "manager", "runs", "logits_processor")
+_MODULES = ("errors", "types", "hashing", "trie", "constraints", "rewards", "runs", "manager", "logits_processor")
 
 
 def __getattr__(name: str) -> Any:

@@ -1,5 +1,8 @@
 """The errors that callers are expected to catch."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class RolloutError(Exception):
     """Base of every error that this package raises on purpose."""
@@ -31,3 +34,12 @@ class RewardError(RolloutError):
 
 class TrieFullError(RolloutError):
     """A trajectory does not fit under the trie's size cap, even with all unpinned data evicted."""
+
+
+@contextmanager
+def loading(name: object) -> Iterator[None]:
+    """transformers and its formats raise many kinds of error for a model or a tokenizer that cannot be loaded."""
+    try:
+        yield
+    except Exception as error:
+        raise ModelError(f"{name} cannot be loaded: {type(error).__name__}: {error}") from error

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from rollout.constraints.automaton import MAX_BUDGET
-from rollout.errors import ModelError
 
 # In these, tokens meet only in attention, and positions come only from `position_ids`, so a tree of sequences can
 # go through them at once. The tests compare each with a plain forward pass.
@@ -30,15 +29,6 @@ def takes_trees(model: Any) -> bool:
     adapters = getattr(model, "peft_config", {}).values()
     plain_lora = all(a.peft_type == "LORA" and not getattr(a, "alora_invocation_tokens", None) for a in adapters)
     return config.model_type in TREE_MODEL_TYPES and plain_lora
-
-
-@contextmanager
-def loading(name: object) -> Iterator[None]:
-    """transformers and its formats raise many kinds of error for a model or a tokenizer that cannot be loaded."""
-    try:
-        yield
-    except Exception as error:
-        raise ModelError(f"{name} cannot be loaded: {type(error).__name__}: {error}") from error
 
 
 def context_window(config: Any) -> tuple[int, str]:

@@ -38,6 +38,7 @@ class Preparer:
             raise InputError(f"{constraint!r:.80} is not a constraint; wrap it in JsonSchema, Regex or Choice")
         if clashes := [name for name in task.columns if name in RESERVED_COLUMNS or not isinstance(name, str)]:
             raise InputError(f"a column may not be called {clashes[0]!r}")
+        backend.check_sampling(sampling)
         prompt = encode_prompt(task, backend.tokenizer, backend.vocabulary.size, self.template_options)
         limit, reason = backend.length_limit
         if is_count(task.budget) and len(prompt) + task.budget > limit:
@@ -55,6 +56,7 @@ class Preparer:
             raise InputError(f"group_size must be a whole number from 1 to {MAX_GROUP_SIZE}, not {group_size!r}")
         if seed is not None and not isinstance(seed, Integral):
             raise InputError(f"seed must be a whole number or None, not {seed!r}")
+        self._backend.check_sampling(sampling)
         base = secrets.randbits(64) if seed is None else int(seed)
         repeats: Counter[int] = Counter()
 

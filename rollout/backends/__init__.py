@@ -76,6 +76,9 @@ class Backend(Protocol):
     def length_limit(self) -> tuple[int, str]:
         """The most tokens in a prompt and its budget, and what sets that limit."""
 
+    def check_sampling(self, sampling: Sampling) -> None:
+        """Raises InputError if it cannot sample so and report exact logprobs."""
+
     def session(self, snapshot: bool = False) -> AbstractContextManager[Session]:
         """One at a time. With `snapshot`, changes to a shared model reach it only through `update_weights`."""
 

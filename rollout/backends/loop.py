@@ -142,7 +142,8 @@ class LoopSession:
         ]
 
     def cancel(self, request: Request) -> None:
-        self._pop(request).cancel()
+        if request in self._futures:
+            self._pop(request).cancel()
 
     def interrupt(self) -> None:
         """The loop interrupts its own session."""

@@ -14,7 +14,7 @@ def run(config: str | None, **flags: Any) -> None:
         raise InputError("give --schema, --regex or --constraint, or a config that has one of them")
     from transformers import AutoTokenizer
 
-    from rollout.models import loading
+    from rollout.errors import loading
 
     with loading(f"the tokenizer of {settings.model}"):
         tokenizer = AutoTokenizer.from_pretrained(settings.model, revision=settings.revision)

@@ -16,9 +16,9 @@ from rollout.backends.embedded.runners import PlainRunner, Runner, TreeRunner, U
 from rollout.backends.embedded.sampler import Sampler
 from rollout.backends.weights import checked_weights
 from rollout.constraints import Vocabulary
-from rollout.errors import InputError, ModelError
-from rollout.models import context_window, is_autocasting, loading, takes_trees, unwrap
-from rollout.types import is_count
+from rollout.errors import InputError, ModelError, loading
+from rollout.models import context_window, is_autocasting, takes_trees, unwrap
+from rollout.types import Sampling, is_count
 
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
 
@@ -109,6 +109,9 @@ class EmbeddedBackend:
                     tokenizer or model.name_or_path, revision=None if tokenizer else revision
                 )
         return cls(model, tokenizer, **options)
+
+    def check_sampling(self, sampling: Sampling) -> None:
+        """It serves all settings."""
 
     @contextmanager
     def session(self, snapshot: bool = False) -> Iterator[TreeDecoder]:

@@ -1,0 +1,72 @@
+"""Trusts nothing that vLLM returns: the probe at start-up, and the check of every result."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from rollout.backends import Sample
+from rollout.backends.vllm.engines import MINUS_INFINITY, Completion, Engine, RefusedError
+from rollout.backends.vllm.params import request_fields
+from rollout.constraints import Cursor, Regex, Vocabulary
+from rollout.errors import BackendError, ConstraintError
+from rollout.types import Sampling
+from rollout.vllm_plugin import NEWEST, OLDEST
+
+
+async def probe(engine: Engine, vocabulary: Vocabulary) -> None:
+    """Asks for one digit with top_k=1. Only the mask gives a digit, and only processed logprobs make it certain."""
+    digit = Regex("[0-9]")
+    automaton = digit.compile(vocabulary)
+    prompt, budget = automaton.shortest()[:1], automaton.min_tokens
+
+    async def ask(**spec: None) -> Completion:
+        fields = request_fields(digit, budget, vocabulary, Sampling(top_k=1), **spec)
+        return await engine.generate(prompt, fields | {"logprobs": 16, "detokenize": False})
+
+    reply = await ask(fingerprint=None)
+    if len(reply.token_ids) != budget or not automaton.accepts(vocabulary.text(reply.token_ids)):
+        releases = " to ".join(".".join(map(str, release)) for release in (OLDEST, NEWEST))
+        raise BackendError(
+            f"vLLM did not apply the mask. Install reach-rollout beside vLLM ({releases}), give the engine the "
+            "model's tokenizer, and if VLLM_PLUGINS is set, add reach_rollout to it"
+        )
+    # Tokens that tie with the likeliest may be kept too, and then share its probability.
+    kept, logprob = reply.kept[0], reply.logprobs[0]
+    if kept >= automaton.start(budget).mask.count or abs(logprob + math.log(kept or 1)) > 1e-3:
+        raise BackendError(
+            "vLLM's logprobs are not those sampled from; start it with --logprobs-mode processed_logprobs"
+        )
+    try:
+        if (await ask()).finish_reason == "error":
+            raise RefusedError
+    except RefusedError:
+        raise BackendError(
+            "vLLM would build other masks than this process: it has another tokenizer, or another release of "
+            "reach-rollout"
+        ) from None
+
+
+def checked_sample(
+    start: Cursor, forced: list[int], reply: Completion, versions: Sequence[int], reported: int
+) -> Sample:
+    """`start` is the cursor after the `forced` tokens, and `reported` how many alternatives were asked for."""
+    if not len(reply.token_ids) == len(reply.logprobs) == len(versions):
+        raise BackendError("vLLM did not return a logprob and a weight version for each token")
+    cursor, logprobs, choices = start.copy(), [0.0] * len(forced), [0] * len(forced)
+    for token, logprob, kept in zip(reply.token_ids, reply.logprobs, reply.kept, strict=True):
+        count = cursor.mask.count
+        try:
+            cursor.advance(token)
+        except ConstraintError as error:
+            raise BackendError(f"vLLM broke the constraint: {error}") from None
+        if not (-1e-4 if count == 1 else MINUS_INFINITY) < logprob < 1e-4:
+            raise BackendError(f"vLLM gave the logprob {logprob} to a token that was one of {count} allowed")
+        if reported and reported <= kept < count:
+            raise BackendError(f"so many tokens tie under top_k that vLLM's {reported} alternatives do not cover them")
+        logprobs.append(0.0 if count == 1 else logprob)
+        choices.append(0 if count == 1 else kept if reported else count)
+    if cursor.finish_reason is None:
+        raise BackendError(f"vLLM ended a completion early ({reply.finish_reason}); its log says why")
+    whole = [*versions[:1]] * len(forced) + list(versions)
+    return Sample(forced + reply.token_ids, logprobs, choices, whole, cursor.finish_reason)
