@@ -4,25 +4,34 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import datasets
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
 from ruamel.yaml import YAML
-from support import PERSON, plain_logprobs, validator
+from support import PERSON, plain_logprobs, tiny_model, validator
 
-from rollout import read_run, runs
+from rollout import Task, is_held_out, read_run
 from rollout.cli import main
 from rollout.cli.config import Config
-from rollout.task_files import BadRow, read_tasks
+from rollout.runs import read_failures, read_results, read_settings
 
 ROOT = Path(__file__).parent.parent
+CALL = {"name": "f", "arguments": {"x": 1}}
 ROWS = [
     {"id": "person", "prompt": [{"role": "user", "content": "Who?"}], "schema": PERSON, "answer": "a"},
     {"id": 7, "prompt": "Digits:", "regex": "[0-9]+", "budget": 5, "answer": "1"},
     {"prompt": "über\u2028", "answer": "b"},
 ]
+STOP = """import os, signal
+def f(answer, **_):
+    if answer[0] == 'a' and not os.path.exists('stopped'):
+        os.mkdir('stopped')
+        signal.raise_signal({signal})
+    return [1] * 3
+"""
 
 
 def lines(rows):
@@ -36,15 +45,24 @@ def generate(model_folder, tmp_path, monkeypatch):
 
     def run(rows, *flags):
         Path("prompts.jsonl").write_text(lines(rows), encoding="utf-8")
-        options = ["--prompts", "prompts.jsonl", "--output", "run", "--budget", "24", "--group-size", "3"]
+        options = [
+            "--prompts",
+            "prompts.jsonl",
+            "--output",
+            "run",
+            "--budget",
+            "24",
+            "--group-size",
+            "3",
+            "--save-seconds",
+            "0",
+        ]
         return main(["generate", "--model", model_folder, *options, *flags])
 
     return run
 
 
-def test_generate_and_export(generate, model, tokenizer, capsys, monkeypatch):
-    monkeypatch.setattr(runs.writing, "_SHARD_BYTES", 1)
-    monkeypatch.setattr(runs.writing, "_BATCH_ROWS", 1)
+def test_generate_and_export(generate, model, tokenizer, capsys):
     assert generate(ROWS, "--reward", "scores.py:half", "--top-k", "20", "--temperature", "0.8") == 0
     summary = capsys.readouterr().out
     trajectories = list(read_run("run"))
@@ -80,6 +98,7 @@ def test_bad_rows_are_reported_and_the_others_still_run(generate, capsys):
     assert generate(ROWS + bad) == 1
     assert re.search(r"task tight: budget 3 is below the \d+ tokens", capsys.readouterr().err)
     causes = {failure["task_id"]: failure["error"] for failure in YAML().load(Path("run/failures.yaml"))}
+    assert dict(read_failures("run")) == causes
     assert causes["4"].startswith("line 5: it is not valid JSON")
     assert '"prompt" is missing' in causes["blank"]
     assert len(YAML().load(Path("run/failures.yaml"))) == 5
@@ -88,13 +107,12 @@ def test_bad_rows_are_reported_and_the_others_still_run(generate, capsys):
 
 @pytest.mark.parametrize("signal", [2, 15])
 def test_an_interrupted_run_keeps_its_finished_groups(generate, signal, caplog):
-    Path("stop.py").write_text(
-        "import signal\ndef f(answer, **_):\n"
-        f"    if answer[0] == 'a':\n        signal.raise_signal({signal})\n    return [1] * 3\n"
-    )
+    Path("stop.py").write_text(STOP.format(signal=signal))
     assert generate(ROWS[:2], "--reward", "stop.py:f") == 130
     assert [t.task_id for t in read_run("run")] == ["7"] * 3
     assert "was stopped" in caplog.text
+    assert generate(ROWS[:2], "--reward", "stop.py:f") == 0
+    assert [(result.task_id, result.index) for result in read_results("run")] == [("7", 1), ("person", 0)]
 
 
 def test_config_values_keep_their_meaning(tmp_path):
@@ -125,17 +143,124 @@ def test_a_model_that_cannot_be_loaded_whole_is_refused(generate, model_folder, 
         assert message in capsys.readouterr().err
 
 
-def test_a_run_is_never_overwritten(generate, capsys):
-    assert generate(ROWS) == 0
-    assert generate(ROWS, "--seed", "1") == 2
-    assert "Nothing is overwritten" in capsys.readouterr().err
-    assert len(list(read_run("run"))) == 9
+def contents(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.name != ".lock"}
+
+
+def test_a_changed_run_is_refused_with_the_reason(generate, capsys, model_folder, tokenizer):
+    shutil.copytree(model_folder, "model")
+    Path("s.json").write_text('{"type": "integer"}')
+    flags = ["--model", "model", "--schema", "s.json", "--reward", "scores.py:half"]
+    rows = [*ROWS, {"prompt": "a", "budget": 1}]  # a failed prompt is tried again, so the model loads
+    assert generate(rows, *flags) == 1
+    before = contents("run")
+
+    def refused(rows, reason, *more):
+        assert generate(rows, *flags, *more) == 2
+        assert reason in capsys.readouterr().err
+        assert contents("run") == before
+
+    refused(rows, "config.seed was 0, and is now 1", "--seed", "1")
+    refused(rows[1:], "inputs.prompts")
+    for path, old, new, reason in [
+        ("s.json", "integer", "string", "inputs.constraint"),
+        ("scores.py", "0.5", "0.25", "inputs.reward_code"),
+        ("model/chat_template.jinja", "assistant", "model", "tokenizer.chat_template"),
+    ]:
+        text = Path(path).read_text()
+        Path(path).write_text(text.replace(old, new))
+        refused(rows, reason)
+        Path(path).write_text(text)
+    assert generate(rows, *flags, "--max-samples", "2") == 1
+    assert "9 (9 from before)" in capsys.readouterr().out
+    assert len(YAML().load(Path("run/failures.yaml"))) == 1
+    before = contents("run")
+    tiny_model(tokenizer, seed=1).save_pretrained("model")
+    refused(rows, "model.files", "--max-samples", "2")
+
+
+def test_a_finished_run_loads_no_model_and_keeps_its_status(generate, monkeypatch, capsys):
+    Path("bad.py").write_text("def f(completions, answer, **_):\n    return [int(answer[0])] * len(completions)\n")
+    assert generate(ROWS, "--reward", "bad.py:f") == 1
+    before = contents("run")
+    monkeypatch.delattr(Config, "manager")
+    capsys.readouterr()
+    assert generate(ROWS, "--reward", "bad.py:f") == 1
+    assert re.search(r"mean reward +1\nfailed rewards +6\n", capsys.readouterr().out)
+    assert contents("run") == before
+
+
+def test_held_out_ids_are_the_others_at_any_seed(generate, model_folder):
+    assert generate([{"prompt": "a", "budget": 2}] * 30, "--held-out", "0.3", "--seed", "5") == 0
+    held = {task.id for task in Config(model="m", prompts="prompts.jsonl", held_out=0.3).tasks(held_out=True)}
+    assert held == {str(n) for n in range(30) if is_held_out(n, 0.3)} != set()
+    assert {t.task_id for t in read_run("run")} == {str(n) for n in range(30)} - held
+
+
+def test_flags_for_columns_templates_and_weights(generate):
+    flags = ["--column", "answer=gold", "--column", "id=key", "--prompt-template", "Q: {{ q }}", "--regex", "7"]
+    flags += [
+        "--reward",
+        "numeric_match",
+        "--reward-weight",
+        "2",
+        "--reward",
+        "scores.py:half",
+        "--reward-weight",
+        "-1",
+    ]
+    assert generate([{"q": "3 + 4", "gold": 7, "key": "k"}], *flags) == 0
+    (result,) = read_results("run")
+    assert (result.task.prompt, result.task.id, result.task.columns) == ("Q: 3 + 4", "k", {"q": "3 + 4", "answer": 7})
+    assert (result.group[0].reward, result.group[0].rewards) == (1.5, {"numeric_match": 1, "half": 0.5})
+
+
+def test_the_backend_gets_only_the_options_that_were_set_and_the_run_no_secret(tmp_path, monkeypatch):
+    seen = []
+    monkeypatch.setattr(
+        "rollout.manager.load_backend", lambda *given, **options: seen.append((given, options)) or Mock()
+    )
+    options = {"api_key": "hunter2", "max_step_tokens": 9}
+    config = Config(
+        model="m", backend="vllm", server="http://me:hunter2@127.0.0.1:1", backend_options=options, output=tmp_path
+    )
+    config.manager()
+    assert seen == [(("vllm", "m"), {"server": config.server, **options})]
+    config.run_writer().close()
+    assert "hunter2" not in (tmp_path / "run.yaml").read_text()
+    assert read_settings(tmp_path)["config"]["backend_options"]["max_step_tokens"] == 9
+
+
+def test_an_unknown_backend_option_is_named(generate, capsys):
+    Path("c.yaml").write_text("backend_options: {speed: 11}")
+    assert generate(ROWS, "c.yaml") == 2
+    assert "has no option 'speed'" in capsys.readouterr().err
+    assert generate(ROWS) == 0  # the folder had no trajectories, so other settings are welcome
+
+
+@pytest.mark.slow
+def test_wandb_gets_metrics_and_samples_and_a_resumed_run_the_same_id(generate, tmp_path, monkeypatch):
+    import wandb
+
+    for name in ("DIR", "CACHE_DIR", "CONFIG_DIR", "DATA_DIR"):
+        monkeypatch.setenv(f"WANDB_{name}", str(tmp_path))
+    logged, log = [], wandb.Run.log
+    monkeypatch.setattr(wandb.Run, "log", lambda run, data: (logged.append((run.id, data)), log(run, data)))
+    Path("stop.py").write_text(STOP.format(signal=2))
+    flags = ["--wandb", "test", "--reward", "stop.py:f"]
+    try:
+        assert (generate(ROWS[:2], *flags), generate(ROWS[:2], *flags)) == (130, 0)
+    finally:
+        wandb.teardown()
+    assert [
+        (run, data["rollout/trajectories"], data["rollout/reward"], data["rollout/valid"]) for run, data in logged
+    ] == [(read_settings("run")["wandb_id"], total, 1, 1) for total in (3, 6)]
+    tables = [json.loads(path.read_text()) for path in tmp_path.glob("wandb/offline-*/files/media/table/**/*.json")]
+    assert sorted(row[3] for table in tables for row in table["data"]) == sorted(t.text for t in read_run("run"))
 
 
 @pytest.mark.parametrize("damage", ["newer", "cut", "missing"])
-def test_a_damaged_run_is_refused_and_leaves_no_export(generate, capsys, damage, monkeypatch):
-    monkeypatch.setattr(runs.writing, "_SHARD_BYTES", 1)
-    monkeypatch.setattr(runs.writing, "_BATCH_ROWS", 1)
+def test_a_damaged_run_is_refused_and_leaves_no_export(generate, capsys, damage):
     generate(ROWS)
     shard = Path("run/part-000002.parquet")
     if damage == "newer":
@@ -147,15 +272,6 @@ def test_a_damaged_run_is_refused_and_leaves_no_export(generate, capsys, damage,
     assert main(["export", "run", "--output", "out/rl.jsonl"]) == 2
     assert "part-000002.parquet" in capsys.readouterr().err
     assert not list(Path("out").iterdir())
-
-
-def test_a_run_of_format_1_opens_whole():
-    first, second = read_run(ROOT / "tests/data/run_format_1")
-    assert (first.task_id, first.sample, second.sample, first.reward, first.budget) == ("digits", 0, 1, 0.5, 5)
-    assert (first.constraint.pattern, first.sampling.top_k, first.end_token_ids) == ("[0-9]+", 5, (0, 2))
-    assert re.fullmatch("[0-9]+", first.text)
-    assert np.array_equal(first.kept > 0, first.loss_mask == 1)
-    assert np.array_equal(first.versions == -1, np.arange(len(first.token_ids)) < first.prompt_length)
 
 
 @pytest.mark.parametrize(
@@ -172,14 +288,27 @@ def test_a_run_of_format_1_opens_whole():
         ("regex: a\nschema: {}", "only one of"),
         ("rewards: [nowhere:f]", "'nowhere:f' cannot be imported"),
         ("- a", "key: value"),
-        ("seed: 1", "no prompts file"),
+        ("rewards: [exact]", "one of exact_match"),
+        ("rewards: [numeric_match]", "missing a required argument: 'answer'"),
+        ("rewards: [json_match]\nreward_weights: [1, 2]", "as many finite weights"),
+        ("columns: {id: uid}", "no column 'uid'"),
+        ("prompt_template: '{prompt}'", "double braces"),
+        ("prompt_template: '{{ prompt'", "prompt_template, line 1"),
+        ("prompt_template: '{{ qestion }}'", "it lacks qestion"),
+        ("prompt_template: {{ prompt }}", "c.yaml cannot be read"),
+        ("prompt_template: End with #### {{ prompt }}", "put the prompt_template in quotes"),
+        ("split: test", "is a file"),
+        ("held_out: 1", "held_out"),
+        ("workers: 2", "set backend to ray"),
     ],
 )
 def test_config_mistakes_are_reported_before_a_model_loads(tmp_path, capsys, config, message):
     (tmp_path / "c.yaml").write_text(config)
-    flags = ["--model", "no-such-model", "--prompts", str(tmp_path / "none.jsonl"), "--output", str(tmp_path / "run")]
+    (tmp_path / "p.jsonl").write_text('{"prompt": "a"}')
+    flags = ["--model", "no-such-model", "--prompts", str(tmp_path / "p.jsonl"), "--output", str(tmp_path / "run")]
     assert main(["generate", str(tmp_path / "c.yaml"), *flags]) == 2
     assert message in capsys.readouterr().err
+    assert not (tmp_path / "run").exists()
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.name)
@@ -187,46 +316,28 @@ def test_every_shipped_config_loads(path, smol, monkeypatch):
     monkeypatch.chdir(ROOT)
     config = Config.load(str(path), {})
     assert all(map(callable, config.reward_functions()))
-    tasks = list(read_tasks(config.prompts, None, config.budget)) if config.prompts else []
+    tasks = list(config.tasks()) if config.prompts and Path(config.prompts).exists() else []
+    assert all(isinstance(task, Task) for task in tasks)
     pairs = [(task.constraint, task.budget) for task in tasks] + [(config.default_constraint(), config.budget)]
-    assert min(budget - constraint.compile(smol).min_tokens for constraint, budget in pairs if constraint) >= 0
+    assert all(budget >= constraint.compile(smol).min_tokens for constraint, budget in pairs if constraint)
 
 
 @pytest.mark.parametrize(
-    "text",
+    ("name", "row"),
     [
-        "\ufeff" + lines(ROWS),
-        lines(ROWS).replace("\n", "\r\n"),
-        "\n" + lines(ROWS).replace("\n", "\n  \n").rstrip(),
-        lines(ROWS).replace('"prompt"', '"Prompt"').replace('"id"', '"ID "').replace('"budget": 5', '"BUDGET": "5"'),
-        lines([dict.fromkeys(("id", "schema", "regex", "budget")) | row for row in ROWS]).replace(
-            '"budget": 5', '"budget": 5.0'
-        ),
-        lines([{**ROWS[0], "schema": json.dumps(PERSON)}, *ROWS[1:]]),
+        ("think_then_answer", {"question": "2 + 2?", "answer": "2 + 2 = <<2+2=4>>4\n#### 4"}),
+        ("function_calls", {"prompt": "Call", "schema": {"const": CALL}, "accepted_arguments": {"x": [1]}}),
+        ("extraction", {"text": "Ann", "expected": {"name": "Ann"}}),
     ],
-    ids=["bom", "crlf", "blank lines", "letter case", "nulls", "schema as text"],
 )
-def test_files_as_people_save_them(tmp_path, text):
-    (tmp_path / "clean").write_text(lines(ROWS), encoding="utf-8")
-    (tmp_path / "saved").write_bytes(text.encode())
-    clean = list(read_tasks(tmp_path / "clean", None, 9))
-    assert [(task.id, task.budget, task.columns) for task in clean] == [
-        ("person", 9, {"answer": "a"}),
-        ("7", 5, {"answer": "1"}),
-        ("2", 9, {"answer": "b"}),
-    ]
-    assert list(read_tasks(tmp_path / "saved", None, 9)) == clean
-
-
-def test_a_row_in_another_encoding_is_refused_alone(tmp_path):
-    (tmp_path / "p").write_bytes('{"prompt": "é"}\n{"prompt": "a"}'.encode("latin-1"))
-    bad, good = read_tasks(tmp_path / "p", None, 9)
-    assert (bad, good.prompt) == (BadRow("0", "line 1: it is not valid UTF-8"), "a")
+def test_the_examples_run(generate, name, row):
+    assert generate([row], str(ROOT / f"configs/{name}.yaml"), "--budget", "48") == 0
+    assert {t.reward for t in read_run("run")} == {float(name == "function_calls")}
 
 
 def test_a_file_of_another_format_is_refused_whole(generate, capsys):
     assert generate(["id,prompt", "1,hello"]) == 2
-    assert "must be UTF-8 JSON Lines" in capsys.readouterr().err
+    assert "UTF-8 JSON Lines, unless its name ends in" in capsys.readouterr().err
 
 
 def test_check(model_folder, tmp_path, capsys):
@@ -240,7 +351,12 @@ def test_check(model_folder, tmp_path, capsys):
     assert "backreference" in capsys.readouterr().err
 
 
-def test_help_and_constraints_load_no_heavy_library():
-    code = "import sys, rollout.cli; assert 'numpy' not in sys.modules\n"
-    code += "from rollout import Regex; assert 'torch' not in sys.modules"
-    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+def test_help_loads_no_heavy_library_and_all_checks_come_before_torch(tmp_path):
+    (tmp_path / "p.csv").write_text("question,answer\n1 + 1?,2\n")
+    flags = ["generate", str(ROOT / "configs/think_then_answer.yaml"), "--prompts", "p.csv", "--output", "run"]
+    code = f"""import sys, rollout.cli
+assert 'numpy' not in sys.modules
+from rollout.cli.config import Config
+Config.manager = lambda _: sys.exit(7 + bool({{'torch', 'transformers'}} & sys.modules.keys()))
+rollout.cli.main({flags})"""
+    assert subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=False).returncode == 7

@@ -148,7 +148,7 @@ def test_rewards_have_trls_signature(model, tokenizer):
     [
         (lambda **_: 1 / 0, "ZeroDivision"),
         (lambda **_: [1.0], "list of 2"),
-        (lambda **_: [1, np.nan], "finite"),
+        (lambda **_: [np.inf, np.nan], "finite"),
         (lambda **_: ["1", "1"], "finite"),
     ],
 )

@@ -10,34 +10,24 @@ from torch import Tensor
 
 from rollout.errors import InputError
 from rollout.manager import RolloutManager
+from rollout.metrics import sample_metrics, sample_table
 from rollout.types import Trajectory
-
-TABLE_ROWS = 16
 
 
 def rollout_metrics(
     manager: RolloutManager, trajectories: Sequence[Trajectory], seconds: float | None = None
 ) -> dict[str, float]:
     """`seconds` is how long the sampling took. Staleness is in versions, against the manager's present one."""
-    lengths = np.array([len(t.completion_ids) for t in trajectories])
-    rewards, stats = [t.reward for t in trajectories if t.reward is not None], manager.trie.stats()
-    metrics = {
-        "reward": np.mean(rewards) if rewards else None,
-        "reward_std": np.std(rewards) if rewards else None,
-        "reward_failed": np.mean([t.error is not None for t in trajectories]),
-        "valid": np.mean([t.constraint.compile(manager.vocabulary).accepts(t.text) for t in trajectories]),
-        "closed_by_budget": np.mean([t.finish_reason == "budget" for t in trajectories]),
-        "forced": 1 - sum(int(t.loss_mask.sum()) for t in trajectories) / lengths.sum(),
-        "length_mean": lengths.mean(),
-        "length_max": lengths.max(),
-        "tokens_per_second": lengths.sum() / seconds if seconds else None,
-        "staleness": np.mean([manager.version - t.versions[t.prompt_length] for t in trajectories]),
+    stats = manager.trie.stats()
+    metrics: dict[str, Any] = {
+        "staleness": np.mean([manager.version - t.oldest_version for t in trajectories]),
         "trie_tokens": stats.tokens,
         "trie_trajectories": stats.trajectories,
         "trie_collected": stats.collected,
         "trie_evicted": stats.evicted,
     }
-    return {f"rollout/{name}": float(value) for name, value in metrics.items() if value is not None}
+    named = {f"rollout/{name}": float(value) for name, value in metrics.items()}
+    return sample_metrics(manager.vocabulary, trajectories, seconds) | named
 
 
 def logprob_gap(trajectories: Sequence[Trajectory], logprobs: Sequence[Tensor]) -> dict[str, float]:
@@ -58,7 +48,7 @@ class WandbLogger:
 
         if wandb.run is None and not init:
             raise InputError("there is no wandb run to log into; start one, or pass project=")
-        self._manager, self._table, self.run = manager, wandb.Table, wandb.run or wandb.init(**init)
+        self._manager, self.run = manager, wandb.run or wandb.init(**init)
 
     def log(
         self,
@@ -76,27 +66,4 @@ class WandbLogger:
 
     def samples(self, trajectories: Sequence[Trajectory]) -> dict[str, Any]:
         """A table of some of the trajectories, spread over the batch."""
-        columns: list[Any] = [
-            "task_id",
-            "version",
-            "prompt",
-            "completion",
-            "reward",
-            "finish_reason",
-            "tokens",
-            "logprob",
-        ]
-        rows = [
-            [
-                t.task_id,
-                int(t.versions[-1]),
-                self._manager.tokenizer.decode(t.token_ids[: t.prompt_length]),
-                t.text,
-                t.reward,
-                t.finish_reason,
-                len(t.completion_ids),
-                float(t.logprobs.sum()),
-            ]
-            for t in trajectories[:: -(-len(trajectories) // TABLE_ROWS)]
-        ]
-        return {"rollout/samples": self._table(columns=columns, data=rows)}
+        return sample_table(self._manager.tokenizer, trajectories)

@@ -48,10 +48,13 @@ def _parser() -> argparse.ArgumentParser:
     sampled = (_prompt_flags, _constraint_flags, _sampling_flags, _backend_flags)
     generate = configured("generate", "Sample groups of trajectories for prompts, or resume doing so.", *sampled)
     generate.add_argument("--output", metavar="RUN", help="a new folder, or the run to resume")
+    generate.add_argument("--save-seconds", type=float, metavar="SECONDS", help="between saves, at most (default 60)")
+    generate.add_argument("--wandb", nargs="?", const="reach-rollout", metavar="PROJECT", help="log metrics, samples")
 
     evaluate = configured("evaluate", "Score a model: its mean reward and pass@k.", *sampled)
     evaluate.add_argument("--output", metavar="FILE.json", help="also write the scores there")
     evaluate.add_argument("--k", type=int, action="append", help="a k of pass@k; repeatable")
+    evaluate.add_argument("--pass-reward", type=float, help="the least reward that passes (default 1)")
 
     serve = configured("serve", "Serve a model to agents, and record their calls.", _backend_flags, serve_flags.add_to)
     serve.add_argument("--output", metavar="RUN", help="a new folder, or the run to add to")
@@ -62,9 +65,23 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+class _Rename(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, options: argparse.Namespace, value: Any, _: Any = None) -> None:
+        new, _, old = value.partition("=")
+        if not (new and old):
+            parser.error(f"--column takes NEW=OLD, such as prompt=question, not {value!r}")
+        options.columns = getattr(options, "columns", {}) | {new: old}
+
+
 def _prompt_flags(command: argparse.ArgumentParser) -> None:
     flags = command.add_argument_group("prompts")
-    flags.add_argument("--prompts", metavar="FILE", help="JSON Lines: prompt, and maybe id, schema, regex, budget")
+    flags.add_argument(
+        "--prompts", metavar="DATA", help="JSON Lines, JSON, CSV, Parquet, a saved dataset or a hub name"
+    )
+    flags.add_argument("--subset", help="a hub dataset's configuration")
+    flags.add_argument("--split", help="default: train, or the only one")
+    flags.add_argument("--column", dest="columns", action=_Rename, metavar="NEW=OLD", help="such as prompt=question")
+    flags.add_argument("--prompt-template", metavar="JINJA", help="such as 'Q: {{ question }}'")
     flags.add_argument("--held-out", type=float, metavar="SHARE", help="the ids that generate skips and evaluate keeps")
     flags.add_argument("--limit", type=int, help="use only the first prompts")
 
@@ -83,7 +100,11 @@ def _sampling_flags(command: argparse.ArgumentParser) -> None:
     flags.add_argument("--temperature", type=float, help="default 1")
     flags.add_argument("--top-k", type=int)
     flags.add_argument("--top-p", type=float)
-    flags.add_argument("--reward", dest="rewards", action="append", metavar="MODULE:FUNCTION", help="repeatable")
+    named = "exact_match, numeric_match, json_match, call_match, arguments_match, MODULE:FUNCTION or FILE.py:FUNCTION"
+    flags.add_argument("--reward", dest="rewards", action="append", metavar="NAME", help=f"{named}; repeatable")
+    flags.add_argument("--reward-weight", dest="reward_weights", action="append", metavar="W", help="one for each")
+    flags.add_argument("--reward-timeout", type=float, metavar="SECONDS", help="for one call (default 60)")
+    flags.add_argument("--reward-threads", type=int, metavar="N", help="run plain functions beside the sampling")
 
 
 def _backend_flags(command: argparse.ArgumentParser) -> None:

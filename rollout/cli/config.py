@@ -3,13 +3,9 @@
 from __future__ import annotations
 
 import difflib
-import json
-import pkgutil
-import runpy
-import sys
 from collections.abc import Iterator
-from importlib.metadata import version
-from itertools import islice, pairwise
+from functools import cached_property
+from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -19,19 +15,20 @@ from pydantic import (
     ConfigDict,
     Field,
     FiniteFloat,
+    NonNegativeFloat,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     ValidationError,
 )
-from ruamel.yaml import YAML
-from ruamel.yaml.error import YAMLError
-from ruamel.yaml.events import ScalarEvent
 
+from rollout.cli import provenance
+from rollout.cli.config_files import read_mapping
 from rollout.constraints import Constraint, JsonSchema, Regex
 from rollout.errors import InputError
 from rollout.hashing import is_held_out
-from rollout.rewards import RewardFunction, Rewards
-from rollout.task_files import BadRow, count_rows, read_tasks
+from rollout.rewards import DEFAULT_TIMEOUT, RewardFunction, Rewards, import_reward
+from rollout.task_files import CONSTRAINT_COLUMNS, BadRow, RowFormat, Source, open_source, read_tasks
 from rollout.types import MAX_GROUP_SIZE, Sampling, Task
 
 if TYPE_CHECKING:
@@ -40,9 +37,15 @@ if TYPE_CHECKING:
 
 UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
 
-_CONSTRAINT_KEYS = ("schema", "regex", "constraint")
+# A flag also takes the place of these settings of the file, which belong to the value that it overrides.
+_REPLACES = {**dict.fromkeys(CONSTRAINT_COLUMNS, CONSTRAINT_COLUMNS), "rewards": ("reward_weights",)}
 _BACKEND_KEYS = {"revision", "dtype", "device", "kv_cache_gb", "max_samples", "server", "workers"}
-_MAY_CHANGE = ("output", "device", "kv_cache_gb", "max_samples", "server", "workers")  # when a run is resumed
+# These leave a run's samples as they are, so they may change when it is resumed. The prompts count by their content.
+_MAY_CHANGE = (
+    *("output", "prompts", "save_seconds", "wandb", "reward_timeout", "reward_threads"),
+    *("device", "kv_cache_gb", "max_samples", "server", "workers"),
+)
+_CHECKED_ROWS = 1000
 
 
 class Config(BaseModel):
@@ -59,11 +62,18 @@ class Config(BaseModel):
     workers: PositiveInt | None = None
     backend_options: dict[str, Any] = {}
 
-    prompts: UserPath | None = None
+    prompts: str | None = None
+    subset: str | None = None
+    split: str | None = None
+    columns: dict[str, str] = {}
+    prompt_template: str | list[dict[str, str]] | None = None
     held_out: float = Field(0.0, ge=0, lt=1)
     limit: PositiveInt | None = None
     chat_template_kwargs: dict[str, Any] = {}
+
     output: UserPath | None = None
+    save_seconds: NonNegativeFloat = 60.0
+    wandb: str | None = None
 
     json_schema: dict[str, Any] | UserPath | None = Field(None, alias="schema")
     regex: str | None = None
@@ -78,47 +88,83 @@ class Config(BaseModel):
 
     rewards: list[str] = []
     reward_weights: list[FiniteFloat] | None = None
+    reward_timeout: PositiveFloat | None = DEFAULT_TIMEOUT
+    reward_threads: NonNegativeInt = 0
 
     @classmethod
     def load(cls, path: str | None, flags: dict[str, Any]) -> Config:
-        settings = _read_mapping(Path(path)) if path else {}
-        if flags.keys() & _CONSTRAINT_KEYS:
-            settings = {key: value for key, value in settings.items() if key not in _CONSTRAINT_KEYS}
+        settings = read_mapping(Path(path)) if path else {}
+        replaced = [key for flag, keys in _REPLACES.items() if flag in flags for key in keys]
+        replaced += ["subset", "split"] if "prompts" in flags.keys() & settings.keys() else []
+        settings = {key: value for key, value in settings.items() if key not in replaced}
+        if "columns" in flags and isinstance(settings.get("columns"), dict):
+            flags = flags | {"columns": settings["columns"] | flags["columns"]}
         try:
-            return cls.model_validate(settings | flags)
+            config = cls.model_validate(settings | flags)
         except ValidationError as error:
             raise InputError("; ".join(_explain(problem) for problem in error.errors())) from None
+        config.sampling()
+        for key, backend in (("server", "vllm"), ("workers", "ray")):
+            if getattr(config, key) and config.backend == "transformers":
+                raise InputError(f"{key} is not for the transformers backend; set backend to {backend}")
+        return config
 
     def manager(self) -> RolloutManager:
         """Loads the model, after the rewards. Use it in a `with`, which stops the backend's engine or workers."""
-        rewards = Rewards(self.reward_functions(), self.reward_weights)
+        rewards = self._rewards
         options = self.backend_options | self.model_dump(include=_BACKEND_KEYS, exclude_none=True)
         from rollout.manager import RolloutManager
 
-        return RolloutManager.from_pretrained(
-            self.model, self.backend, reward_funcs=rewards, chat_template_kwargs=self.chat_template_kwargs, **options
-        )
+        try:
+            return RolloutManager.from_pretrained(
+                self.model,
+                self.backend,
+                reward_funcs=rewards,
+                chat_template_kwargs=self.chat_template_kwargs,
+                **options,
+            )
+        except TypeError as error:
+            if unknown := [name for name in options if f"keyword argument {name!r}" in str(error)]:
+                raise InputError(f"the {self.backend} backend has no option {unknown[0]!r}") from None
+            raise
 
     def sampling(self) -> Sampling:
         return Sampling(self.temperature, self.top_k, self.top_p)
 
+    @cached_property
+    def source(self) -> Source:
+        if self.prompts is None:
+            raise InputError("--prompts is required")
+        return open_source(self.prompts, self.subset, self.split)
+
     def tasks(self, held_out: bool = False) -> Iterator[Task | BadRow]:
         """The rows to train on, or those held out. With no share held out, either is all of them.
 
-        A mistake in the constraint, or prompts that cannot be read at all, raise at once.
+        A mistake in the constraint or the rewards, or prompts that cannot be used at all, raise at once.
         """
-        if self.prompts is None:
-            raise InputError("--prompts is required")
-        constraint = self.default_constraint()
-        if not self.prompts.is_file():
-            raise InputError(f"there is no prompts file at {self.prompts}")
-        count_rows(self.prompts)
+        constraint, rewards, form = self.default_constraint(), self._rewards, self._row_format
+        rows = read_tasks(self.source, constraint, self.budget, form)
+        first = list(islice(rows, _CHECKED_ROWS))
+        rewards.check([row for row in first if isinstance(row, Task)])
 
         def wanted(row: Task | BadRow) -> bool:
             task_id = row.task_id if isinstance(row, BadRow) else str(row.id)
             return not self.held_out or is_held_out(task_id, self.held_out) == held_out
 
-        return islice(filter(wanted, read_tasks(self.prompts, constraint, self.budget)), self.limit)
+        return islice(filter(wanted, chain(first, rows)), self.limit)
+
+    def count_tasks(self) -> int | None:
+        """About how many rows there are to train on, if that is cheap to know. Raises if a file breaks off."""
+        if not self.source.rereadable:
+            return self.limit
+        share = 1 - self.held_out
+        records = islice(self.source.records(self._row_format.prompt_columns), self.limit and round(self.limit / share))
+        return round(share * sum(1 for _ in records))
+
+    def recorded(self) -> dict[str, Any]:
+        """The settings as JSON values, without the backend's passwords and keys."""
+        config = self.model_dump(mode="json", by_alias=True)
+        return config | provenance.without_secrets({name: config[name] for name in ("server", "backend_options")})
 
     def run_writer(self, **more: Any) -> RunWriter:
         """Opens `output`, and records this config and `more`. Raises if it holds a run that had other settings."""
@@ -126,9 +172,9 @@ class Config(BaseModel):
             raise InputError("--output is required")
         from rollout.runs import RunWriter
 
-        versions = {name: version(name) for name in ("reach-rollout", "torch", "transformers", "tokenizers")}
-        settings = {"config": self.model_dump(mode="json", by_alias=True), "versions": versions, **more}
-        return RunWriter(self.output, settings, ["versions", *(f"config.{name}" for name in _MAY_CHANGE)])
+        settings = {"config": self.recorded(), "versions": provenance.library_versions(self.backend), **more}
+        may_change = ["versions", *(f"config.{name}" for name in _MAY_CHANGE)]
+        return RunWriter(self.output, settings, may_change, self.save_seconds)
 
     def default_constraint(self) -> Constraint | None:
         """The constraint of the rows that have none of their own."""
@@ -136,49 +182,24 @@ class Config(BaseModel):
             raise InputError("give only one of schema, regex and constraint")
         if self.json_schema is not None:
             return JsonSchema(
-                _read_mapping(self.json_schema) if isinstance(self.json_schema, Path) else self.json_schema
+                read_mapping(self.json_schema) if isinstance(self.json_schema, Path) else self.json_schema
             )
         if self.constraint is not None:
-            spec = _read_mapping(self.constraint) if isinstance(self.constraint, Path) else self.constraint
+            spec = read_mapping(self.constraint) if isinstance(self.constraint, Path) else self.constraint
             return Constraint.from_json(spec)
         return None if self.regex is None else Regex(self.regex)
 
     def reward_functions(self) -> list[RewardFunction]:
-        """Imports each "package.module:function" or "file.py:function"."""
-        if self.rewards and "" not in sys.path:
-            sys.path.append("")  # a console script does not look in the current folder by itself
-        functions = []
-        for name in self.rewards:
-            place, _, function = name.rpartition(":")
-            try:
-                functions.append(
-                    runpy.run_path(place)[function] if place.endswith(".py") else pkgutil.resolve_name(name)
-                )
-            except Exception as error:
-                raise InputError(f"the reward {name!r} cannot be imported: {type(error).__name__}: {error}") from None
-        return functions
+        return [import_reward(name) for name in self.rewards]
 
+    @cached_property
+    def _rewards(self) -> Rewards:
+        functions = self.reward_functions()
+        return Rewards(functions, self.reward_weights, timeout=self.reward_timeout, threads=self.reward_threads)
 
-def _read_mapping(path: Path) -> Any:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-        settings = json.loads(text) if path.suffix.lower() not in (".yaml", ".yml") else _parse_yaml(text)
-    except (ValueError, YAMLError, RecursionError) as error:
-        raise InputError(f"{path} cannot be read: {error}") from None
-    if not isinstance(settings, dict | None):
-        raise InputError(f"{path} must hold an object: in YAML, lines of the form `key: value`")
-    return settings or {}
-
-
-def _parse_yaml(text: str) -> Any:
-    """YAML 1.2, in which `no` and `12:30` are strings. A pattern that a comment may have cut is refused."""
-    yaml, lines = YAML(typ="safe", pure=True), text.split("\n")
-    for key, value in pairwise(event for event in yaml.parse(text) if isinstance(event, ScalarEvent)):
-        end = value.end_mark if value.value else key.end_mark
-        unquoted = key.value in ("regex", "pattern", "delimiter", "const") and not value.style
-        if unquoted and lines[end.line][end.column :].lstrip(": \t").startswith("#"):
-            raise ValueError(f"line {end.line + 1}: # starts a comment, so put the {key.value} in quotes")
-    return YAML(typ="safe", pure=True).load(text)
+    @cached_property
+    def _row_format(self) -> RowFormat:
+        return RowFormat(self.columns, self.prompt_template)
 
 
 def _explain(problem: Any) -> str:

@@ -1,4 +1,4 @@
-"""`rollout generate`: a prompts file in, a run out."""
+"""`rollout generate`: prompts in, a run out. The same command resumes a run that was stopped."""
 
 from __future__ import annotations
 
@@ -6,89 +6,119 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import replace
+from itertools import tee
 from typing import Any
 
 from tqdm import tqdm
 
+from rollout.cli import provenance
 from rollout.cli.config import Config
-from rollout.runs import FAILURES_FILE
+from rollout.cli.summary import INVALID, Summary
+from rollout.cli.wandb_log import wandb_log
+from rollout.constraints import Vocabulary
+from rollout.runs import RunWriter
 from rollout.task_files import BadRow
-from rollout.types import Task, Trajectory
+from rollout.types import Result, Task
 
-
-@dataclass
-class Summary:
-    trajectories: int = 0
-    valid: int = 0
-    closed_by_budget: int = 0
-    tokens: int = 0
-    rewarded: int = 0
-    reward_sum: float = 0.0
-    reward_failures: int = 0
-    failed_prompts: int = 0
-
-    def add(self, trajectory: Trajectory, valid: bool) -> None:
-        self.trajectories += 1
-        self.valid += valid
-        self.closed_by_budget += trajectory.finish_reason == "budget"
-        self.tokens += len(trajectory.completion_ids)
-        self.rewarded += trajectory.reward is not None
-        self.reward_sum += trajectory.reward or 0.0
-        self.reward_failures += trajectory.error is not None
-
-    def lines(self, seconds: float) -> list[str]:
-        total = max(self.trajectories, 1)
-        rows = {
-            "trajectories": self.trajectories,
-            "valid": f"{self.valid} ({self.valid / total:.1%})",
-            "closed by budget": f"{self.closed_by_budget} ({self.closed_by_budget / total:.1%})",
-            "tokens/s": f"{self.tokens / seconds:.0f} ({self.tokens} tokens in {seconds:.1f} s)",
-            "mean reward": f"{self.reward_sum / self.rewarded:.4g}" if self.rewarded else "none",
-            "failed rewards": self.reward_failures or None,
-            "failed prompts": f"{self.failed_prompts} (see {FAILURES_FILE})" if self.failed_prompts else None,
-        }
-        return [f"{name:<17}{value}" for name, value in rows.items() if value is not None]
+_PRINTED_FAILURES = 100
 
 
 def run(config: str | None, **flags: Any) -> bool:
     """Returns whether every trajectory was delivered and scored."""
     settings = Config.load(config, flags)
-    # Every mistake that needs no model is found before one loads.
-    sampling = settings.sampling()
-    settings.reward_functions()
-    rows = settings.tasks()
-    with settings.run_writer() as writer, settings.manager() as manager, tqdm(unit="prompt") as progress:
-        if constraint := settings.default_constraint():
-            constraint.compile(manager.vocabulary)
-        summary, started = Summary(), time.perf_counter()
-        done = {row["task_id"] for row in writer.saved_rows(["task_id"])}
-        writer.forget_failures()
+    rows, constraint = settings.tasks(), settings.default_constraint()
+    inputs = {
+        "prompts": settings.source.fingerprint(),
+        "constraint": constraint and provenance.digest(constraint.to_json()),
+        "reward_code": [provenance.reward_code(function) for function in settings.reward_functions()],
+    }
+    total, pause = settings.count_tasks(), 0.5 if sys.stderr.isatty() else 30
+    with (
+        settings.run_writer(inputs=inputs) as writer,
+        tqdm(total=total, unit="prompt", delay=1, mininterval=pause) as progress,
+    ):
+        job = _Job(writer, progress)
+        remaining, ahead = tee(job.remaining(rows))
+        any_task = any(isinstance(row, Task) for row in ahead)
+        del ahead  # or it would hold on to every row
+        if any_task:
+            job.sample(settings, remaining)
+        else:  # a run that has nothing left to do loads no model
+            list(job.tasks(remaining))
+    print(job.summary.text(job.seconds, writer.folder))
+    return job.summary.flawless
 
-        def fail(task_id: str, cause: str) -> None:
-            summary.failed_prompts += 1
-            writer.add_failure(task_id, cause)
-            progress.write(f"task {task_id}: {cause}", sys.stderr)
-            progress.update()
 
-        def tasks() -> Iterator[Task]:
-            for row in rows:
-                if isinstance(row, BadRow):
-                    fail(*row)
-                elif row.id not in done:
-                    yield row
+class _Job:
+    def __init__(self, writer: RunWriter, progress: tqdm[Any]) -> None:
+        self._writer, self._progress = writer, progress
+        self.summary, self.seconds = Summary(), 0.0
+        self._done: set[str] = set()
+        self._indexes: dict[str, int] = {}  # of the tasks under way, counted as in a run that never stopped
+        for row in writer.saved_rows(["task_id", "finish_reason", "reward", "error"]):
+            self._done.add(row.pop("task_id"))
+            self.summary.add(**row)
+        self.summary.resumed = self.summary.trajectories
+        progress.initial = progress.n = progress.last_print_n = len(self._done)
 
-        with closing(manager.stream(tasks(), settings.group_size, settings.seed, **vars(sampling))) as results:
-            for result in results:
-                if result.error:
-                    fail(result.task_id, str(result.error))
-                    continue
-                writer.add(result)
-                automaton = result.group[0].constraint.compile(manager.vocabulary)
-                for trajectory in result.group:
-                    summary.add(trajectory, automaton.accepts(trajectory.text))
-                    if trajectory.key in manager.trie:  # the run holds it now, and nothing here reads the trie
-                        manager.trie.remove(trajectory.key)  # type: ignore[arg-type]
-                progress.update()
-    print(*summary.lines(time.perf_counter() - started), f"{'run':<17}{settings.output}", sep="\n")
-    return not (summary.failed_prompts or summary.reward_failures or summary.valid < summary.trajectories)
+    def remaining(self, rows: Iterator[Task | BadRow]) -> Iterator[Task | BadRow]:
+        index = 0
+        for row in rows:
+            if isinstance(row, BadRow):
+                yield row
+                continue
+            if row.id not in self._done:
+                self._indexes[str(row.id)] = index
+                yield row
+            index += 1
+
+    def tasks(self, rows: Iterator[Task | BadRow]) -> Iterator[Task]:
+        self._writer.forget_failures()  # all of them are among the rows again
+        for row in rows:
+            if isinstance(row, BadRow):
+                self._fail(*row)
+            else:
+                yield row
+
+    def sample(self, settings: Config, rows: Iterator[Task | BadRow]) -> None:
+        with wandb_log(settings, self._writer) as log, settings.manager() as manager:
+            self._writer.record(provenance.loaded(manager, settings.model, settings.revision))
+            if constraint := settings.default_constraint():
+                constraint.compile(manager.vocabulary)
+            self._progress.unpause()
+            started, sampling = time.perf_counter(), vars(settings.sampling())
+            results = manager.stream(self.tasks(rows), settings.group_size, settings.seed, **sampling, record=False)
+            with closing(results):
+                for result in results:
+                    result = replace(result, index=self._indexes.pop(result.task_id))
+                    if result.error:
+                        self._fail(result.task_id, str(result.error))
+                    else:
+                        result = _checked(result, manager.vocabulary)
+                        self._keep(result)
+                        log(manager, result.group, self.summary.trajectories)
+            self.seconds = time.perf_counter() - started
+
+    def _keep(self, result: Result) -> None:
+        self._writer.add(result)
+        for trajectory in result.group:
+            self.summary.add(trajectory.finish_reason, trajectory.reward, trajectory.error)
+            self.summary.new_tokens += len(trajectory.completion_ids)
+        self._progress.update()
+
+    def _fail(self, task_id: str, cause: str) -> None:
+        self.summary.failed_prompts += 1
+        self._writer.add_failure(task_id, cause)
+        if self.summary.failed_prompts <= _PRINTED_FAILURES:
+            self._progress.write(f"task {task_id}: {cause}", sys.stderr)
+        self._progress.update()
+
+
+def _checked(result: Result, vocabulary: Vocabulary) -> Result:
+    """Checks the texts against the constraint again, and marks any that break it."""
+    automaton = result.group[0].constraint.compile(vocabulary)
+    invalid = {text for text in {t.text for t in result.group} if not automaton.accepts(text)}
+    return replace(
+        result, group=[replace(t, reward=None, error=INVALID) if t.text in invalid else t for t in result.group]
+    )

@@ -60,8 +60,8 @@ _constraint = lru_cache(maxsize=256)(Constraint.from_json)
 def to_rows(result: Result, group: int) -> list[Row]:
     """The rows of a result, which is the run's group of that number."""
     shared = {
-        "prompt": _json(result.task.prompt),
-        "columns": _json(result.task.columns),
+        "prompt": to_json(result.task.prompt),
+        "columns": to_json(result.task.columns),
         "task_index": result.index,
         "group": group,
         "format_version": FORMAT_VERSION,
@@ -73,9 +73,9 @@ def to_rows(result: Result, group: int) -> list[Row]:
             "task_id": _encodable(t.task_id),
             "error": t.error and _encodable(t.error),
             "constraint": t.constraint.to_json(),
-            "rewards": _json(t.rewards),
-            "turns": _json([_turn_fields(turn) for turn in t.turns]),
-            "info": _json(t.info),
+            "rewards": to_json(t.rewards),
+            "turns": to_json([_turn_fields(turn) for turn in t.turns]),
+            "info": to_json(t.info),
             **shared,
         }
         for t in result.group
@@ -139,4 +139,4 @@ def _plain(value: Any) -> Any:
     return dict(value) if isinstance(value, Mapping) else str(value)
 
 
-_json = json.JSONEncoder(default=_plain).encode
+to_json = json.JSONEncoder(default=_plain).encode

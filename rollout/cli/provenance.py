@@ -1,0 +1,75 @@
+"""What a run records of how it was made, so that it is resumed only with the same ingredients."""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+import json
+import re
+from importlib.metadata import packages_distributions, version
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rollout.rewards import RewardFunction
+
+if TYPE_CHECKING:
+    from rollout.manager import RolloutManager
+
+_MODEL_FILES = re.compile(r"(.*\.safetensors|(pytorch|adapter)_model.*\.bin|(generation_|adapter_)?config\.json)")
+_BLOCKS, _BLOCK_BYTES = 256, 2**14
+_SECRET = re.compile(r"(^|[_-])(token|key|secret|password|headers)$", re.IGNORECASE)
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
+
+
+def library_versions(backend: str) -> dict[str, str]:
+    libraries = ["reach-rollout", "torch", "transformers", "tokenizers", "numpy"]
+    if backend != "transformers":  # a client of a vLLM server need not have vLLM
+        libraries += packages_distributions().get(backend, [])
+    return {name: version(name) for name in libraries}
+
+
+def reward_code(function: RewardFunction) -> str | None:
+    """A digest of the function's own source, without what it calls."""
+    try:
+        return digest(inspect.getsource(function))
+    except (OSError, TypeError):  # a partial, an object or compiled code
+        return None
+
+
+def loaded(manager: RolloutManager, model: str, revision: str | None) -> dict[str, Any]:
+    """What identifies the model and the tokenizer that have loaded."""
+    vocabulary = manager.vocabulary
+    tokenizer = {
+        "size": vocabulary.size,
+        "end_token_ids": vocabulary.end_token_ids,
+        "tokens": digest([vocabulary.spelling(token).hex() for token in range(vocabulary.size)]),
+        "chat_template": digest(manager.tokenizer.chat_template),
+    }
+    if Path(model).is_dir():
+        return {"model": {"files": _sampled_digest(Path(model))}, "tokenizer": tokenizer}
+    from huggingface_hub import try_to_load_from_cache
+
+    cached = try_to_load_from_cache(model, "config.json", revision=revision)  # in a folder named after its commit
+    return {"model": {"commit": Path(cached).parent.name if isinstance(cached, str) else None}, "tokenizer": tokenizer}
+
+
+def _sampled_digest(folder: Path) -> str:
+    """Reads 4 MiB spread over each file. Training changes far more than could slip between the blocks."""
+    whole = hashlib.sha256()
+    for path in sorted(path for path in folder.iterdir() if _MODEL_FILES.fullmatch(path.name)):
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for offset in range(0, size, max(size // _BLOCKS, _BLOCK_BYTES)):
+                file.seek(offset)
+                whole.update(file.read(_BLOCK_BYTES))
+    return whole.hexdigest()[:32]
+
+
+def without_secrets(options: Any) -> Any:
+    """Backend options, fit to be shared along with a run."""
+    if isinstance(options, dict):
+        return {name: "hidden" if _SECRET.search(name) else without_secrets(item) for name, item in options.items()}
+    return re.sub(r"(?<=://)[^/]*@", "", options) if isinstance(options, str) else options

@@ -1,0 +1,78 @@
+"""Records from Parquet, saved datasets and the hub, which all come through Arrow and `datasets`."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from rollout.errors import InputError
+from rollout.task_files.records import Record
+
+_BATCH_ROWS = 256
+
+
+@contextmanager
+def reading(name: object) -> Iterator[None]:
+    """`datasets`, Arrow and the hub's client raise many kinds of error for data that cannot be read."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"{name} cannot be read: {type(error).__name__}: {error}") from error
+
+
+def parquet(path: Path, _: Collection[str]) -> Iterator[Record]:
+    import pyarrow.parquet as pq
+    from datasets import Features
+
+    with reading(path), pq.ParquetFile(path, pre_buffer=False, buffer_size=2**20) as file:
+        features = Features.from_arrow_schema(file.schema_arrow)
+        rows = (row for batch in file.iter_batches(_BATCH_ROWS) for row in batch.to_pylist())
+        yield from _records(map(features.decode_example, rows), features)
+
+
+def dataset(name: str, subset: str | None, split: str | None, revision: str | None = None) -> Iterator[Record]:
+    """A folder that `save_to_disk` wrote, a folder of data files, or a dataset on the hub."""
+    import datasets
+
+    with reading(f"the dataset {name}"):
+        if any(Path(name, file).is_file() for file in ("state.json", "dataset_dict.json")):
+            data = datasets.load_from_disk(name)
+        else:
+            data = datasets.load_dataset(name, subset, revision=revision, streaming=True)
+        if isinstance(data, dict):
+            chosen = split or (next(iter(data)) if len(data) == 1 else "train")
+            if chosen not in data:
+                raise InputError(f"{name} has no split {chosen!r}; set `split` to one of {', '.join(map(str, data))}")
+            data = data[chosen]
+        elif split:
+            raise InputError(f"{name} has no splits, so `split` does not apply")
+        yield from _records(data.with_format(None), data.features)
+
+
+def _records(rows: Iterable[dict[str, Any]], features: Any) -> Iterator[Record]:
+    """`features` is None for a stream that does not declare them."""
+    flat = {field.name for field in features.arrow_schema if not field.type.num_fields} if features else set()
+    for number, row in enumerate(rows, 1):
+        if any(value is not None for value in row.values()):
+            yield Record("row", number, row, row.keys() - flat)
+
+
+def without_filled_nulls(value: Any, literal: bool = False) -> Any:
+    """Arrow gives an object the keys of every row's. This takes those out of messages or a schema again."""
+    if isinstance(value, list):
+        return [without_filled_nulls(item, literal) for item in value]
+    if not isinstance(value, dict):
+        return value
+    kept = {
+        key: item
+        for key, item in value.items()
+        if item is not None or (key == "content" and isinstance(value.get("role"), str))
+    }
+    maybe_null = "const" in value.keys() - kept.keys() and (not kept or "null" in kept.get("type", ()))
+    if maybe_null or (literal and len(kept) < len(value)):
+        raise InputError("a null in its schema may be its own or one that Arrow filled in; store schemas as JSON text")
+    return {key: without_filled_nulls(item, literal or key in ("const", "enum")) for key, item in kept.items()}

@@ -1,0 +1,208 @@
+import csv
+import gzip
+import io
+import json
+import os
+import random
+import threading
+from types import SimpleNamespace
+
+import datasets
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from support import PERSON, closed
+
+from rollout import Choice, InputError, JsonSchema, Regex, Task
+from rollout.task_files import BadRow, RowFormat, open_source, read_tasks, text
+
+CHAT = [{"role": "user", "content": 'Who; "and", why?\n'}]
+CITY = closed(city={"type": "string", "maxLength": 9})
+ROWS = [
+    {"id": "007", "prompt": CHAT, "schema": PERSON, "answer": "a"},
+    {"id": "b", "prompt": CHAT, "regex": "[0-9]+", "budget": 5, "answer": "01"},
+    {"prompt": CHAT, "schema": CITY, "answer": "ü\u2028,\nb"},
+]
+TASKS = [
+    Task(CHAT, JsonSchema(PERSON), 9, "007", {"answer": "a"}),
+    Task(CHAT, Regex("[0-9]+"), 5, "b", {"answer": "01"}),
+    Task(CHAT, JsonSchema(CITY), 9, "2", {"answer": "ü\u2028,\nb"}),
+]
+NAMES = ["id", "prompt", "schema", "regex", "budget", "answer"]
+FULL = [dict.fromkeys(NAMES) | row for row in ROWS]
+
+
+def lines(rows):
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+
+
+def table(**options):
+    cells = [[json.dumps(cell) if isinstance(cell, list | dict) else cell for cell in row.values()] for row in FULL]
+    csv.writer(file := io.StringIO(), lineterminator="\n", **options).writerows([NAMES, *cells])
+    return file.getvalue()
+
+
+def tasks(place, *form, **options):
+    return list(read_tasks(open_source(place, **options), None, 9, RowFormat(*form)))
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(name, content, *form):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return tasks(tmp_path / name, *form)
+
+    return read
+
+
+SAVED = {
+    "clean.jsonl": lines(ROWS),
+    "no suffix": lines(ROWS),
+    "blank lines.jsonl": "\n" + lines(ROWS).replace("\n", "\n  \n").rstrip(),
+    "case.jsonl": lines(ROWS).replace('"id"', '"ID "').replace('"budget": 5', '"BUDGET": "5"'),
+    "nulls.jsonl": lines(FULL).replace('"budget": 5', '"budget": 5.0'),
+    "schema as text.jsonl": lines([{**ROWS[0], "schema": json.dumps(PERSON)}, *ROWS[1:]]),
+    "lines.json": lines(ROWS),
+    "array.json": json.dumps(ROWS),
+    "indented.JSON": "\n" + json.dumps(ROWS, indent=2),
+    "jq.json": "\n".join(json.dumps(row, indent=2) for row in ROWS) + "\n",
+    "clean.csv": table(),
+    "semicolons.csv": "sep=;\n" + table(delimiter=";"),
+    "tabs.tsv": table(delimiter="\t", quoting=csv.QUOTE_ALL),
+    "sheet.csv": "My prompts,,,,,\n\n" + table().replace("id,prompt", "ID, Prompt ") + ",,,,,\n\n",
+    "pandas.csv": pd.DataFrame(
+        [row | {"schema": row["schema"] and json.dumps(row["schema"])} for row in FULL]
+    ).to_csv(),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_files_as_people_save_them(read, name):
+    assert read(name, SAVED[name]) == TASKS
+    assert read(name, "\ufeff" + SAVED[name].replace("\n", "\r\n")) == TASKS
+    assert read(f"{name}.gz", gzip.compress(SAVED[name].encode())) == TASKS
+
+
+def test_a_json_array_is_read_in_pieces_of_any_size(read, monkeypatch):
+    rng = random.Random(0)
+    for size in range(2, 40):
+        monkeypatch.setattr(text, "_PIECE", size)
+        prompts = ["".join(rng.choices('a ]},"\\\n😀', k=rng.randrange(1, 30))) for _ in range(9)]
+        content = json.dumps([{"prompt": p} for p in prompts], indent=rng.choice([None, 1]), ensure_ascii=size % 2)
+        assert [task.prompt for task in read("p.json", content)] == prompts
+
+
+def test_arrow_sources_give_each_row_its_own_schema(tmp_path):
+    merged = pa.Table.from_pylist(FULL)
+    assert merged.to_pylist()[0]["schema"] != PERSON
+    pq.write_table(merged, tmp_path / "p.parquet")
+    datasets.Dataset(merged).save_to_disk(tmp_path / "one")
+    splits = {"train": datasets.Dataset(merged[:1]), "test": datasets.Dataset(merged)}
+    datasets.DatasetDict(splits).save_to_disk(tmp_path / "two")
+    assert tasks(tmp_path / "p.parquet") == tasks(tmp_path / "one") == tasks(tmp_path / "two", split="test") == TASKS
+    assert tasks(tmp_path / "two") == TASKS[:1]
+    with pytest.raises(InputError, match="one of train, test"):
+        tasks(tmp_path / "two", split="dev")
+
+
+@pytest.mark.parametrize("schema", [{"const": None}, {"enum": [{"a": None}]}])
+def test_a_null_that_arrow_may_have_filled_in_is_not_guessed_at(tmp_path, schema):
+    rows = [{"prompt": "a", "schema": {"type": "string"}}, {"prompt": "a", "schema": schema}]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "p.parquet")
+    good, bad = tasks(tmp_path / "p.parquet")
+    assert (good.constraint, "as JSON text" in bad.cause) == (JsonSchema({"type": "string"}), True)
+
+
+def test_a_hub_name_is_streamed_at_one_commit(tmp_path, monkeypatch):
+    """A local folder stands in for the repository."""
+    (tmp_path / "test.jsonl").write_text(lines(ROWS))
+    asked, load = [], datasets.load_dataset
+
+    def stand_in(name, subset, revision, streaming):
+        asked.append((name, subset, revision))
+        return load(str(tmp_path), streaming=streaming, cache_dir=str(tmp_path / ".cache"))
+
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+    monkeypatch.setattr(datasets, "load_dataset", stand_in)
+    monkeypatch.setattr(
+        "huggingface_hub.HfApi.dataset_info", lambda _, name, revision, **__: SimpleNamespace(sha=f"at {revision}")
+    )
+    assert tasks("owner/name@v1", subset="main", split="test") == TASKS
+    assert asked == [("owner/name", "main", "at v1")]
+    assert open_source("owner/name@v1").fingerprint() == "at v1"
+    for typo in ("data/promts.jsonl", "./a/b", "prompts"):
+        with pytest.raises(InputError, match="no prompts file"):
+            open_source(typo)
+
+
+def test_a_pipe_is_read_once(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    threading.Thread(target=(tmp_path / "pipe").write_text, args=[lines(ROWS), "utf-8"], daemon=True).start()
+    assert tasks(tmp_path / "pipe") == TASKS
+
+
+def test_columns_and_templates(read):
+    content = lines([{"Q": "{{ 1 + 1 }} <b>", "schema": "SQL", "tools": {"b": "é", "a": 1}, "id": 1}, {"tools": 1}])
+    template = [{"role": "user", "content": "{{ q }} {{ db }} {{ tools }}{% if hint %}{{ hint }}{% endif %}\n"}]
+    good, bad = read("p", content, {"db": "schema", "old": "id"}, template)
+    assert good.prompt == [{"role": "user", "content": '{{ 1 + 1 }} <b> SQL {"b": "é", "a": 1}\n'}]
+    assert (good.id, good.constraint, list(good.columns)) == ("0", None, ["Q", "tools", "db", "old"])
+    assert "line 2: prompt_template fails on it" in bad.cause
+    assert read("p.csv", "Title\nPrompt;Question\nold;new", {"prompt": "question"}) == [Task("new", None, 9, "0")]
+    assert read("p", lines([{"prompt": "a", "constraint": {"type": "choice", "options": ["x"]}}]))[
+        0
+    ].constraint == Choice(["x"])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("p", '{"prompt": "é"}'.encode("latin-1"), "line 1: it is not valid UTF-8"),
+        ("p", b"[" * 10**5, "line 1: it is not valid JSON"),
+        ("p", b'{"prompt": "a", "budget": "1.000"}', "line 1: a budget is a whole number"),
+        ("p", b'{"prompt": "a", "regex": "a", "schema": {}}', "line 1: it has more than one constraint"),
+        ("p", b'{"prompt": "a", "Prompt": "b"}', "line 1: it has two columns"),
+        ("p.json", b"[3,", "row 1: it is not a JSON object"),
+        ("p.csv", b"prompt,x\na, b,c", "line 2: it has 3 cells"),
+        ("p.csv", b"prompt,x\na", "line 2: it has 1 cells"),
+        ("p.csv", b'prompt,x\n"a" b,c', "line 2: its quotes"),
+        ("p.csv", "prompt,x\né,c".encode("latin-1"), "line 2: it is not valid UTF-8"),
+    ],
+)
+def test_a_bad_row_is_refused_alone(read, name, content, cause):
+    ending = {"p": b'\n{"prompt": "ok"}', "p.json": b'{"prompt": "ok"}]', "p.csv": b"\nok,1"}[name]
+    bad, good = read(name, content + ending)
+    assert (type(bad), bad.task_id, good.prompt, good.id) == (BadRow, "0", "ok", "1")
+    assert bad.cause.startswith(cause)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("p.jsonl", "\n", "no rows"),
+        ("p.jsonl", '{"question": "a"}', r"its columns are \['question'\]. `columns`"),
+        ("p.json", json.dumps(ROWS)[:-9], "row 3: it is not valid JSON"),
+        ("p.json", json.dumps(ROWS)[:-1], "row 4: it is not valid JSON"),
+        ("p.json", json.dumps(ROWS) * 2, "goes on after its array"),
+        ("p.csv", "question\na", "no header with a column called 'prompt'"),
+        ("p.csv", "prompt\na".encode("utf-16"), "not valid UTF-8"),
+        ("p.csv", 'prompt\na\n"b\nc\nd', "line 3: its quotes"),
+        ("p.csv", "prompt,a,a\n1,2,3", "two columns"),
+        ("p.parquet", "prompt", "cannot be read"),
+        ("p.jsonl.gz", gzip.compress(lines(ROWS).encode(), mtime=0)[:-9], "cannot be read"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_file_that_cannot_be_used_is_refused_whole(read, name, content, cause):
+    with pytest.raises(InputError, match=cause):
+        read(name, content)
+
+
+def test_a_file_that_changes_while_it_is_read_stops_the_reading(tmp_path):
+    (tmp_path / "p").write_text(lines([{"prompt": "a"}] * 2000))
+    os.utime(tmp_path / "p", (1, 1))
+    rows = read_tasks(open_source(tmp_path / "p"), None, 9)
+    (tmp_path / "p").write_text(lines([{"prompt": "b"}] * 2000))
+    with pytest.raises(InputError, match="was changed"):
+        list(rows)
