@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from rollout.asynchronous import AsyncRollouts
     from rollout.constraints import (
         Choice,
         Constraint,
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
     from rollout.types import Result, Source, Task, Trajectory, Turn
 
 __all__ = [
+    "AsyncRollouts",
     "BackendError",
     "BudgetError",
     "Choice",
@@ -71,7 +73,18 @@ __all__ = [
 ]
 
 # The lightest first: a name loads no heavier library than it needs, and the command line starts at once.
-_MODULES = ("errors", "types", "hashing", "trie", "constraints", "rewards", "runs", "manager", "logits_processor")
+_MODULES = (
+    "errors",
+    "types",
+    "hashing",
+    "trie",
+    "constraints",
+    "rewards",
+    "runs",
+    "manager",
+    "asynchronous",
+    "logits_processor",
+)
 
 
 def __getattr__(name: str) -> Any:

@@ -7,13 +7,12 @@ from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import starmap
 from typing import Any
 
 from rollout import recording
 from rollout.backends import Backend, Request, Sample, load_backend
 from rollout.backends.loop import LoopSession, SamplingLoop
-from rollout.errors import InputError, RolloutError
+from rollout.errors import RolloutError
 from rollout.preparing import Prepared, Preparer
 from rollout.rewards import RewardFunction, Rewards
 from rollout.trie import TrajectoryTrie
@@ -95,7 +94,7 @@ class RolloutManager:
     ) -> list[list[Trajectory]]:
         """A group for each task, in the tasks' order. If any task is refused, raises before sampling anything."""
         accepted = []
-        for item in self._prepare(tasks, group_size, seed, Sampling(temperature, top_k, top_p)):
+        for item in self.preparer.prepare(tasks, group_size, seed, Sampling(temperature, top_k, top_p)):
             if error := item.result.error:
                 raise type(error)(f"task {item.result.task_id}: {error}") from None
             accepted.append(item)
@@ -116,7 +115,7 @@ class RolloutManager:
 
         The manager is busy until the stream is exhausted or closed. With `record=False`, the trie is left alone.
         """
-        return self._run(self._prepare(tasks, group_size, seed, Sampling(temperature, top_k, top_p)), record)
+        return self._run(self.preparer.prepare(tasks, group_size, seed, Sampling(temperature, top_k, top_p)), record)
 
     def update_weights(self, state_dict: Mapping[str, Any] | None = None) -> int:
         """Loads new weights, collects the trie, and returns the new version.
@@ -186,12 +185,6 @@ class RolloutManager:
                 for future in [future for future in scoring if future.done()]:
                     result = replace(scoring.pop(future), group=future.result())
                     yield recording.record(self.trie, result) if record else result
-
-    def _prepare(self, tasks: Iterable[Task], size: int, seed: int | None, sampling: Sampling) -> Iterator[Prepared]:
-        prepare = self.preparer.batch(size, seed, sampling)
-        if isinstance(tasks, Task | str):
-            raise InputError("tasks must be a list of Task objects")
-        return starmap(prepare, enumerate(tasks))
 
     @contextmanager
     def _turn(self) -> Iterator[None]:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import logging
 import secrets
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from itertools import starmap
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -49,6 +50,14 @@ class Preparer:
                 self._warned.add(note)
                 logger.warning("task %s: %s", task_id, note)
         return Request(prompt, constraint, int(automaton.start(task.budget).remaining), sampling, route=task_id)
+
+    def prepare(
+        self, tasks: Iterable[Task], group_size: int, seed: int | None, sampling: Sampling
+    ) -> Iterator[Prepared]:
+        """Checks the settings now, and each task as it is read."""
+        if isinstance(tasks, Task | str):
+            raise InputError("tasks must be a list of Task objects")
+        return starmap(self.batch(group_size, seed, sampling), enumerate(tasks))
 
     def batch(self, group_size: int, seed: int | None, sampling: Sampling) -> Callable[[int, Task], Prepared]:
         """A function that prepares the tasks of one call, given each with its index."""

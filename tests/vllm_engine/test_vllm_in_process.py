@@ -12,7 +12,8 @@ from rollout.backends.vllm import sampling_params
 
 class TestInProcess(VllmContract):
     @pytest.fixture(scope="class")
-    def manager(self, folder):
+    @classmethod
+    def manager(cls, folder):
         with RolloutManager.from_pretrained(folder, backend="vllm", async_scheduling=True, **ENGINE) as manager:
             yield manager
 

@@ -35,7 +35,8 @@ def connect(folder, server, tokenizer):
 
 class TestServed(VllmContract):
     @pytest.fixture(scope="class")
-    def manager(self, folder, server):
+    @classmethod
+    def manager(cls, folder, server):
         with RolloutManager.from_pretrained(folder, backend="vllm", server=server.url) as manager:
             yield manager
 

@@ -15,13 +15,13 @@ from rollout.vllm_plugin import NEWEST, OLDEST
 
 
 async def probe(engine: Engine, vocabulary: Vocabulary) -> None:
-    """Asks for one digit with top_k=1. Only the mask gives a digit, and only processed logprobs make it certain."""
+    """Asks for the likeliest digit. Only the mask gives a digit, and only processed logprobs make it certain."""
     digit = Regex("[0-9]")
     automaton = digit.compile(vocabulary)
     prompt, budget = automaton.shortest()[:1], automaton.min_tokens
 
     async def ask(**spec: None) -> Completion:
-        fields = request_fields(digit, budget, vocabulary, Sampling(top_k=1), **spec)
+        fields = request_fields(digit, budget, vocabulary, Sampling(top_p=1e-3), **spec)
         return await engine.generate(prompt, fields | {"logprobs": 16, "detokenize": False})
 
     reply = await ask(fingerprint=None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import os
 from typing import Any, NamedTuple, TypeAlias
 from uuid import uuid4
@@ -88,6 +89,8 @@ class LocalEngine:
 
     async def close(self) -> None:
         self._llm.shutdown()
+        del self._llm
+        gc.collect()  # its finalizer fails if it runs as late as the interpreter's exit
 
 
 class ServerEngine:

@@ -105,8 +105,19 @@ class Machine:
                 for token, cost in zip(offer.tokens, offer.costs, strict=True):
                     if cost < costs.get(token, FAR):
                         costs[token] = cost
+            if (ends := self.index.vocabulary.end_token_ids)[0] in costs:
+                costs |= dict.fromkeys(ends, self._owed(key))
             state = self._states[key] = State(atoms, costs, bulks, self.index.masks)
         return state
+
+    def _owed(self, threads: Iterable[Thread]) -> int:
+        """The tokens to be left after the end token. Another thread may have led past where they were to be kept."""
+        return min(
+            self.distances.of(atom) - 1
+            for thread in threads
+            for atom in self.threads.atoms(thread)
+            if any(type(last.head) is Tokens and last.then is DONE for last in self.threads.readers([atom]))
+        )
 
     def _cache_kb(self) -> int:
         counted = 4 * len(self._states) + len(self.threads) + len(self.distances.known) // 2
