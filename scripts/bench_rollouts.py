@@ -1,84 +1,122 @@
-"""Valid rollouts a second on the "calls" workload, beside transformers' generate with xgrammar.
+"""Valid rollouts a second, beside transformers' generate with xgrammar, and beside vLLM.
 
-    python scripts/bench_rollouts.py CALLS.jsonl [--offset N]
+    python scripts/bench_rollouts.py CALLS.jsonl [GSM8K.jsonl] [--peers generate vllm]
 
-Both share one model and sample at temperature 1. Each is warmed up on other rows, and its time includes compiling
-the schemas. The peer runs at each batch size, and its best one is the baseline.
+All sample at temperature 1 and are warmed up on other rows. Their times include compiling the constraints. Each
+round takes new rows, and runs every engine in turn, so that no cache helps and the machine's noise is shared.
 """
 
 import argparse
+import os
 import time
+from collections import Counter, defaultdict
+from functools import partial
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
-from workloads import CALLS_BUDGET, GROUP_SIZE, MODEL, calls, is_right_call, is_valid_call, read_rows
-from xgrammar_peer import XgrammarSampler
+from workloads import ANSWER, GROUP_SIZE, MODEL, calls, is_right, is_valid, reasoning, task_of
 
-from rollout import JsonSchema, RolloutManager, Task
+from rollout import RolloutManager
 
 
 def ours(manager, rows):
     """Each rollout as (row, text, tokens, whether the budget ended it)."""
-    tasks = [Task(row["prompt"], JsonSchema(row["schema"]), CALLS_BUDGET) for row in rows]
-    groups = manager.generate(tasks, GROUP_SIZE, seed=0)
+    groups = manager.generate(map(task_of, rows), GROUP_SIZE, seed=0)
     pairs = [(row, t) for row, group in zip(rows, groups, strict=True) for t in group]
     return [(row, t.text, len(t.completion_ids), t.finish_reason == "budget") for row, t in pairs]
 
 
-def peer(sampler, rows, prompts_a_batch):
+def generate(sampler, prompts_a_batch, rows):
+    if "schema" not in rows[0]:
+        return None
     torch.manual_seed(0)
     sampler.compiler.clear_cache()
     tokenizer, found = sampler.tokenizer, []
     for start in range(0, len(rows), prompts_a_batch):
         batch = [row for row in rows[start : start + prompts_a_batch] for _ in range(GROUP_SIZE)]
-        _, completions = sampler.sample(
-            [row["prompt"] for row in batch], [row["schema"] for row in batch], CALLS_BUDGET
-        )
+        budget = task_of(batch[0]).budget
+        _, completions = sampler.sample([row["prompt"] for row in batch], [row["schema"] for row in batch], budget)
         for row, ids in zip(batch, completions, strict=True):
-            found.append(
-                (row, tokenizer.decode(ids, skip_special_tokens=True), len(ids), ids[-1] != tokenizer.eos_token_id)
-            )
+            text = tokenizer.decode(ids, skip_special_tokens=True)
+            found.append((row, text, len(ids), ids[-1] != tokenizer.eos_token_id))
     return found
 
 
-def report(name, run):
-    began = time.perf_counter()
-    rollouts = run()
-    seconds = time.perf_counter() - began
-    valid = sum(is_valid_call(text, row) for row, text, _, _ in rollouts)
-    right = sum(is_right_call(text, row) for row, text, _, _ in rollouts)
-    tokens, cut = (sum(rollout[column] for rollout in rollouts) for column in (2, 3))
-    print(
-        f"| {name} | {valid}/{len(rollouts)} | {right} | {cut} | {valid / seconds:.1f} | {tokens / seconds:.0f} |",
-        flush=True,
-    )
-    return valid / seconds
+def vllm(llm, constrained, rows):
+    from vllm.sampling_params import SamplingParams, StructuredOutputsParams
+
+    def params(row):
+        grammar = {"json": row["schema"]} if "schema" in row else {"regex": ANSWER}
+        structure = StructuredOutputsParams(**grammar) if constrained else None
+        budget = task_of(row).budget
+        return SamplingParams(GROUP_SIZE, max_tokens=budget, logprobs=0, detokenize=False, structured_outputs=structure)
+
+    llm.reset_prefix_cache()  # the other mode has run the same prompts
+    results = llm.chat([row["prompt"] for row in rows], list(map(params, rows)), use_tqdm=False)
+    decode = partial(llm.get_tokenizer().decode, skip_special_tokens=True)
+    return [
+        (row, decode(output.token_ids), len(output.token_ids), output.finish_reason == "length")
+        for row, result in zip(rows, results, strict=True)
+        for output in result.outputs
+    ]
+
+
+def load_engines(options):
+    manager = RolloutManager.from_pretrained(MODEL, dtype=options.dtype)
+    engines = {"reach-rollout": partial(ours, manager)}
+    if "generate" in options.peers:
+        from xgrammar_peer import XgrammarSampler
+
+        sampler = XgrammarSampler(manager.backend.model, manager.tokenizer)
+        for n in options.batches:
+            engines[f"generate + xgrammar, batch {n * GROUP_SIZE}"] = partial(generate, sampler, n)
+    if "vllm" in options.peers:
+        os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_LOGGING_LEVEL="ERROR")
+        from vllm import LLM
+
+        settings = {"dtype": options.dtype, "max_model_len": 2048, "block_size": options.block_size}
+        settings |= {"logprobs_mode": "processed_logprobs", "enforce_eager": not torch.cuda.is_available()}
+        settings |= {"structured_outputs_config": {"backend": "xgrammar", "disable_any_whitespace": True}}
+        settings |= {"gpu_memory_utilization": 0.3}
+        engines["reach-rollout on vLLM"] = partial(ours, RolloutManager.from_pretrained(MODEL, "vllm", **settings))
+        llm = LLM(MODEL, **settings)
+        engines |= {"vLLM + xgrammar": partial(vllm, llm, True), "vLLM, unconstrained": partial(vllm, llm, False)}
+    return engines
+
+
+def measure(engines, workload, rounds):
+    totals = defaultdict(Counter)
+    for run in engines.values():
+        run(workload(11)[:2])
+    for rows in map(workload, range(rounds)):
+        for name, run in engines.items():
+            time.sleep(1)  # the last engine's threads stop spinning
+            began = time.perf_counter()
+            if rollouts := run(rows):
+                totals[name].update(seconds=time.perf_counter() - began)
+                for row, text, tokens, cut in rollouts:
+                    totals[name].update(all=1, valid=is_valid(text, row), right=is_right(text, row), cut=int(cut))
+                    totals[name].update(tokens=tokens)
+    print("| Engine | Valid | Right | Ended by the budget | Valid/s | Tokens/s |\n|---|---|---|---|---|---|")
+    for name, t in totals.items():
+        rates = f"{t['valid'] / t['seconds']:.1f} | {t['tokens'] / t['seconds']:,.0f}"
+        print(f"| {name} | {t['valid']}/{t['all']} | {t['right']} | {t['cut']} | {rates} |", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("calls")
-    parser.add_argument("--offset", type=int, default=0, choices=range(11), help="take other rows of the file")
+    parser.add_argument("gsm8k", nargs="?")
+    parser.add_argument("--peers", nargs="*", choices=["generate", "vllm"], default=["generate"])
+    parser.add_argument("--rounds", type=int, default=3, choices=range(1, 12))
     parser.add_argument("--dtype", default="bfloat16")
-    parser.add_argument("--batches", type=int, nargs="+", default=[1, 4, 16], help="the peer's prompts a batch")
+    parser.add_argument("--batches", type=int, nargs="+", default=[4, 16], help="generate's prompts a batch")
+    parser.add_argument("--block-size", type=int, default=32, help="vLLM shares only whole blocks of a prompt")
     options = parser.parse_args()
-    rows, warm = calls(options.calls, options.offset), read_rows(options.calls)[11:12]
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=options.dtype)
-    manager = RolloutManager.from_pretrained(
-        model.to("cuda" if torch.cuda.is_available() else "cpu"), tokenizer=tokenizer
-    )
-    sampler = XgrammarSampler(model, tokenizer)
-    ours(manager, warm)
-    peer(sampler, warm, 1)
-
-    print("| engine | valid | right | ended by the budget | valid/s | tokens/s |\n|---|---|---|---|---|---|")
-    rate = report("reach-rollout", lambda: ours(manager, rows))
-    rates = [
-        report(f"generate + xgrammar, batch {n * GROUP_SIZE}", lambda n=n: peer(sampler, rows, n))
-        for n in options.batches
-    ]
-    print(f"\n{rate / max(rates):.1f} times the peer's best")
+    engines = load_engines(options)
+    for workload, path in ((calls, options.calls), (reasoning, options.gsm8k)):
+        if path:
+            print(f"\n{workload.__name__}\n")
+            measure(engines, partial(workload, path), options.rounds)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ import torch
 import trl
 from datasets import Dataset
 from transformers import AutoModelForCausalLM
-from workloads import CALLS_BUDGET, GROUP_SIZE, MODEL, calls, is_right_call, read_rows
+from workloads import CALLS_BUDGET, GROUP_SIZE, MODEL, calls, is_right, read_rows
 
 import trainer_hooks.trl
 from rollout import JsonSchema, RolloutManager, Task
@@ -53,7 +53,7 @@ def passes(rows, warm):
 
 def step(kind, rows):
     def reward(completions, row, **_):
-        return [float(is_right_call(c[0]["content"], json.loads(r))) for c, r in zip(completions, row, strict=True)]
+        return [float(is_right(c[0]["content"], json.loads(r))) for c, r in zip(completions, row, strict=True)]
 
     data = [{"prompt": row["prompt"], "schema": json.dumps(row["schema"]), "row": json.dumps(row)} for row in rows]
     size = min(MICRO_BATCH, len(rows) * GROUP_SIZE)

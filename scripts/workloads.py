@@ -1,10 +1,15 @@
 """The benchmark workloads, from public data that the caller points to."""
 
 import json
+import re
 from pathlib import Path
 
+from rollout import JsonSchema, Regex, Task
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CALLS_BUDGET, GROUP_SIZE = 64, 8
+CALLS_BUDGET, REASONING_BUDGET, GROUP_SIZE = 64, 128, 8
+ANSWER = "[^#]*#### -?[0-9]{1,9}"
+INSTRUCTION = "Reason briefly, then end with '#### ' and the number."
 
 
 def read_rows(path):
@@ -16,9 +21,25 @@ def calls(path, offset=0):
     return read_rows(path)[offset::12][:16]
 
 
-def is_valid_call(text, row):
+def reasoning(path, offset=0):
+    """Eight questions in a row."""
+    return [
+        {"prompt": [{"role": "user", "content": f"{row['question']}\n{INSTRUCTION}"}], "answer": row["answer"]}
+        for row in read_rows(path)[8 * offset : 8 * offset + 8]
+    ]
+
+
+def task_of(row):
+    if "schema" in row:
+        return Task(row["prompt"], JsonSchema(row["schema"]), CALLS_BUDGET)
+    return Task(row["prompt"], Regex(ANSWER), REASONING_BUDGET)
+
+
+def is_valid(text, row):
     import jsonschema
 
+    if "schema" not in row:
+        return bool(re.fullmatch(ANSWER, text))
     try:
         jsonschema.validate(json.loads(text), row["schema"])
     except (ValueError, jsonschema.ValidationError):
@@ -26,9 +47,11 @@ def is_valid_call(text, row):
     return True
 
 
-def is_right_call(text, row):
-    """Whether every argument is among the accepted ones; "" there means that it may be left out."""
-    if not is_valid_call(text, row):
+def is_right(text, row):
+    """For a call, whether every argument is among the accepted ones; "" there means that it may be left out."""
+    if not is_valid(text, row):
         return False
+    if "schema" not in row:
+        return int(text.rpartition(" ")[2]) == int(row["answer"].rpartition(" ")[2].replace(",", ""))
     given, accepted = json.loads(text)["arguments"], row["accepted_arguments"]
     return all(given.get(name, "") in accepted.get(name, ()) for name in {*given, *accepted})

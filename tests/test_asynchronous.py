@@ -116,5 +116,5 @@ def test_memory_is_flat_over_200_updates(manager, tokenizer):
                 gc.collect()
                 used[step] = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
-    assert used[200] - used[50] < 200_000  # the trajectories in between took over 3 MB
+    assert used[200] - used[50] < 200_000  # under 100 bytes for each of the 2,400 trajectories in between
     assert len(manager.trie) <= 2 * 4 * 4

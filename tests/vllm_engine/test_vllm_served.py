@@ -115,14 +115,16 @@ def test_a_restarted_server_gets_the_weights_again(connect, server, tokenizer):
         assert_true_logprobs(t, {version: new}, tokenizer)
 
 
-@pytest.mark.parametrize(
-    ("flags", "environment", "cause"),
-    [
-        (["--enable-scale-out"], {}, "--logprobs-mode processed_logprobs"),
-        (["--enable-scale-out"], {"VLLM_PLUGINS": ""}, "Install reach-rollout beside vLLM"),
-    ],
-    ids=["raw logprobs", "no plugin"],
-)
-def test_the_probe_names_what_is_missing(folder, flags, environment, cause):
-    with Server(folder, flags, **environment) as server, pytest.raises(BackendError, match=cause):
-        RolloutManager.from_pretrained(folder, backend="vllm", server=server.url)
+def test_the_probe_names_what_is_missing(folder, server):
+    """Last, since it takes the module's server away."""
+    with RolloutManager.from_pretrained(folder, backend="vllm", server=server.url) as manager:
+        server.__exit__()
+        with Server(folder, ["--enable-scale-out"], server.port):
+            for _ in range(2):
+                with pytest.raises(BackendError, match="--logprobs-mode processed_logprobs"):
+                    manager.generate(TASKS[4:], temperature=0.5)
+    with (
+        Server(folder, VLLM_PLUGINS="") as bare,
+        pytest.raises(BackendError, match="Install reach-rollout beside vLLM"),
+    ):
+        RolloutManager.from_pretrained(folder, backend="vllm", server=bare.url)

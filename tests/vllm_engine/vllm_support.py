@@ -31,10 +31,9 @@ class VllmContract(Contract):
 
 
 class Server:
-    def __init__(self, folder, flags=FLAGS, **environment):
-        with socket.socket() as free:
-            free.bind(("127.0.0.1", 0))
-            port = free.getsockname()[1]
+    def __init__(self, folder, flags=FLAGS, port=0, **environment):
+        with socket.create_server(("127.0.0.1", port)) as free:
+            self.port = port = free.getsockname()[1]
         self.url, self._environment = f"http://127.0.0.1:{port}", {"VLLM_SERVER_DEV_MODE": "1", **environment}
         self._command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", folder, *flags]
         self._command += ["--host", "127.0.0.1", "--port", str(port), "--disable-uvicorn-access-log"]

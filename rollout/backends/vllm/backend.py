@@ -46,6 +46,7 @@ class VllmBackend:
         )
         self._checkpoints = Checkpoints(config, weights_dir)
         self._room = asyncio.Semaphore(self._max_samples)
+        self._probing, self._unproven = asyncio.Lock(), False
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="vllm", daemon=True)
         self._thread.start()
@@ -86,7 +87,7 @@ class VllmBackend:
             if not hasattr(tokenizer, "get_vocab"):
                 tokenizer = AutoTokenizer.from_pretrained(tokenizer or name, revision=None if tokenizer else revision)
             try:
-                generation = GenerationConfig.from_pretrained(name, revision=revision)
+                generation = GenerationConfig.from_pretrained(name, revision=revision or "main")
             except OSError:  # the file is optional
                 generation = GenerationConfig.from_model_config(config)
         if (dtype := str(engine_options.pop("dtype", "auto")).removeprefix("torch.")) != "auto":
@@ -180,9 +181,20 @@ class VllmBackend:
     async def _sample(self, prompt: list[int], fields: dict[str, Any], start: Cursor, forced: list[int]) -> Sample:
         assert self._engine
         for _ in range(1 + _RESENDS):
+            await self._probe_again()
             oldest = self.version
             reply = await self._engine.generate(prompt, fields)
+            await self._probe_again()
             versions = await self._weights.versions(reply.tags, oldest)
             if versions is not None and reply.finish_reason != "abort":
                 return checked_sample(start, forced, reply, versions, fields["logprobs"])
         raise BackendError(f"vLLM aborted a sample, or lost its weights, {1 + _RESENDS} times in a row")
+
+    async def _probe_again(self) -> None:
+        """A server may come back with other flags."""
+        assert self._engine
+        async with self._probing:
+            self._unproven |= self._engine.may_have_restarted()
+            if self._unproven:
+                await probe(self._engine, self.vocabulary)
+                self._unproven = False

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import gc
 import os
+import time
 from typing import Any, NamedTuple, TypeAlias
 from uuid import uuid4
 
@@ -16,6 +17,7 @@ from rollout.vllm_plugin import RELOAD
 
 MINUS_INFINITY = -9999.0  # as it arrives over HTTP
 
+_QUICKEST_RESTART = 5  # seconds
 _RETRIED = (429, 502, 503, 504)
 _FLAGS = {"/inference/v1/generate": "--enable-scale-out", "/pause": "VLLM_SERVER_DEV_MODE=1"}
 
@@ -49,6 +51,9 @@ class LocalEngine:
         settings = {"logprobs_mode": "processed_logprobs", "max_logprobs": -1, "disable_log_stats": True}
         with loading(f"{model} in vLLM"):
             self._llm = AsyncLLM.from_engine_args(AsyncEngineArgs(model=model, **settings | options))
+
+    def may_have_restarted(self) -> bool:
+        return False
 
     async def context_window(self) -> int:
         return self._llm.model_config.max_model_len
@@ -98,6 +103,7 @@ class ServerEngine:
 
     def __init__(self, model: str, url: str, timeout: float, retries: int) -> None:
         self._model, self._url, self._retries = model, url.rstrip("/").removesuffix("/v1"), retries
+        self._open, self._heard, self._was_down = 0, time.monotonic(), False
         key = os.getenv("VLLM_API_KEY")
         self._client = aiohttp.ClientSession(
             # The server drops a connection after 5 idle seconds, so one that old is not worth the risk.
@@ -105,6 +111,11 @@ class ServerEngine:
             timeout=aiohttp.ClientTimeout(total=timeout, sock_connect=min(timeout, 10)),
             headers={"Authorization": f"Bearer {key}"} if key else None,
         )
+
+    def may_have_restarted(self) -> bool:
+        """Since this was last asked. A call that is open sees a restart, as a broken connection."""
+        was_down, self._was_down = self._was_down, False
+        return was_down or (not self._open and time.monotonic() - self._heard > _QUICKEST_RESTART)
 
     async def context_window(self) -> int:
         served = (await self._call("GET", "/v1/models", retries=min(self._retries, 2)))["data"][0]
@@ -148,6 +159,7 @@ class ServerEngine:
         for attempt in range(tries):
             if attempt:
                 await asyncio.sleep(min(2 ** (attempt - 1), 60))
+            self._open += 1
             try:
                 async with self._client.request(method, self._url + path, json=body) as response:
                     if response.ok:
@@ -155,11 +167,15 @@ class ServerEngine:
                     cause = f"status {response.status}: {await response.text():.500}"
             except (aiohttp.ClientError, TimeoutError) as error:
                 cause = f"{type(error).__name__}: {str(error) or 'no answer in time'}"
+                self._was_down = True
                 continue
+            finally:
+                self._open, self._heard = self._open - 1, time.monotonic()
             if response.status == 404 and (flag := _FLAGS.get(path.partition("?")[0])):
                 raise BackendError(f"{self._url} has no route {path}; start the server with {flag}")
             if response.status not in _RETRIED and "EngineDead" not in cause:
                 raise RefusedError(f"{self._url}{path} answered with {cause}")
+            self._was_down = True
         raise BackendError(f"{self._url}{path} failed {tries} times; the last cause was {cause}")
 
 
