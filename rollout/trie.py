@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -21,10 +21,15 @@ from rollout.errors import InputError, TrieFullError
 from rollout.radix import WIDTH, Node, RadixTree
 from rollout.types import NO_VERSION, is_count
 
+if TYPE_CHECKING:
+    from rollout.constraints import Vocabulary
+    from rollout.text_index import TextIndex
+
 # Copies of one answer add no tokens, but each has its own values. So these are capped too, at this multiple of
 # `max_tokens`, with each trajectory counted as at least this many.
 _VALUES_PER_TOKEN = 16
 _INT32_LIMIT = 2**31
+_CONTEXT_VALUES = ((0, np.float32), (0, np.int8), (NO_VERSION, np.int32))  # logprob, loss mask and version
 
 
 class Stored(NamedTuple):
@@ -37,6 +42,19 @@ class Stored(NamedTuple):
 class Match(NamedTuple):
     length: int
     key: int | None  # a trajectory that starts with the matched tokens
+
+
+class Lookup(NamedTuple):
+    """A text as tokens. The first `matched` are those of trajectory `key`; the rest are newly encoded context."""
+
+    token_ids: NDArray[np.int64]
+    logprobs: NDArray[np.float32]
+    loss_mask: NDArray[np.int8]
+    versions: NDArray[np.int32]
+    matched: int
+    key: int | None
+    ambiguous: bool  # the matched text is also recorded as other tokens
+    lost: bool  # a completion in the rest was recorded once, but has been collected or evicted
 
 
 @dataclass(frozen=True)
@@ -121,6 +139,7 @@ class TrajectoryTrie:
         self.keep_versions, self.max_tokens = keep_versions, max_tokens
         self._lock = threading.Lock()
         self._tree = RadixTree()
+        self._texts: TextIndex | None = None
         self._loose: OrderedDict[int, _Record] = OrderedDict()  # the least recently used first
         self._pinned: dict[int, _Record] = {}
         self._next_key = self._weight = self._pinned_weight = 0
@@ -177,7 +196,7 @@ class TrajectoryTrie:
             record.node, self._loose[key] = tree.add(data, key, found), record
             self._weight += weight
             while tree.tokens > self.max_tokens or self._weight > most_weight:
-                self._drop(next(iter(self._loose)))
+                self._drop(next(iter(self._loose)), lost=True)
                 self._evicted += 1
             if pin:
                 self._pin(key)
@@ -186,9 +205,7 @@ class TrajectoryTrie:
     def get(self, key: int) -> Stored:
         """New arrays for a trajectory. KeyError once it is removed, evicted or collected."""
         with self._lock:
-            record = self._use(key)
-            data = self._tree.read(record.node)
-        return Stored(np.frombuffer(data, np.int32).astype(np.int64), *record.arrays())
+            return self._stored(self._use(key))
 
     def note(self, key: int) -> Any:
         with self._lock:
@@ -209,6 +226,28 @@ class TrajectoryTrie:
             self._use(key)
             return Match(matched // WIDTH, key)
 
+    def index_text(self, tokenizer: Any, vocabulary: Vocabulary | None = None) -> None:
+        """Makes `lookup` possible. A manager does this for its trie."""
+        from rollout.constraints import Vocabulary
+        from rollout.text_index import TextIndex
+
+        with self._lock:
+            self._texts = TextIndex(self._tree, tokenizer, vocabulary or Vocabulary.from_tokenizer(tokenizer))
+
+    def lookup(self, text: str, add_special_tokens: bool = False) -> Lookup:
+        """The longest recorded start of a text, such as a rendered chat, and the rest of it newly encoded."""
+        if self._texts is None:
+            raise InputError("this trie knows no tokenizer; call index_text(tokenizer) before anything is collected")
+        usual = self._texts.encode(text, add_special_tokens)
+        with self._lock:
+            found = self._texts.find(usual)
+            ids, key = np.array(found.rest, np.int64), self._texts.newest_key(found.node) if found.tokens else None
+            arrays = [ids, *(np.full(len(ids), fill, kind) for fill, kind in _CONTEXT_VALUES)]
+            if key is not None:
+                stored = self._stored(self._use(key))
+                arrays = [np.append(old[: found.tokens], new) for old, new in zip(stored, arrays, strict=True)]
+        return Lookup._make([*arrays, found.tokens, key, found.ambiguous, found.lost])
+
     def remove(self, key: int) -> None:
         with self._lock:
             if self._use(key).pins:
@@ -220,7 +259,8 @@ class TrajectoryTrie:
         with self._lock:
             self._pin(key)
 
-    def unpin(self, key: int) -> None:
+    def unpin(self, key: int, remove: bool = False) -> None:
+        """With `remove`, also drops the trajectory unless it has other pins."""
         with self._lock:
             record = self._use(key)
             if not record.pins:
@@ -230,6 +270,8 @@ class TrajectoryTrie:
                 self._loose[key] = self._pinned.pop(key)
                 self._tree.pin(record.node, -1)
                 self._pinned_weight -= record.weight
+                if remove:
+                    self._drop(key)
 
     @contextmanager
     def pinned(self, key: int) -> Iterator[None]:
@@ -251,7 +293,7 @@ class TrajectoryTrie:
                 key for key, record in self._loose.items() if record.version <= current_version - self.keep_versions
             ]
             for key in stale:
-                self._drop(key)
+                self._drop(key, lost=True)
             self._collected += len(stale)
             return len(stale)
 
@@ -310,8 +352,13 @@ class TrajectoryTrie:
             self._pinned_weight += record.weight
         record.pins += 1
 
-    def _drop(self, key: int) -> None:
+    def _stored(self, record: _Record) -> Stored:
+        return Stored(np.frombuffer(self._tree.read(record.node), np.int32).astype(np.int64), *record.arrays())
+
+    def _drop(self, key: int, lost: bool = False) -> None:
         record = self._loose.pop(key)
+        if lost and self._texts:
+            self._texts.remember(record.node, record.arrays()[2])
         self._tree.remove(record.node, key)
         self._weight -= record.weight
 

@@ -107,7 +107,8 @@ class Trajectory:
     error: str | None = None  # why the reward failed
     key: int | None = None  # in the manager's trie, or None if it did not fit
 
-    # An episode has several completions with context between them. The fields above then describe its last.
+    # An episode has several completions with context between them. `prompt_length` is then where the first of
+    # `turns` starts, `finish_reason` and the rewards are the whole episode's, and the rest describes the last turn.
     turns: tuple[Turn, ...] = ()
     info: Mapping[str, Any] = field(default_factory=dict)  # what else is recorded of an episode, as JSON values
 

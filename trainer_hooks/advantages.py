@@ -27,10 +27,13 @@ def shaped_reward(trajectory: Trajectory, budget_penalty: float = 0.0) -> float 
 def group_advantages(group: Sequence[Trajectory], *, normalize: bool = True, budget_penalty: float = 0.0) -> Floats:
     """Each reward less the group's mean, over its standard deviation if `normalize`.
 
-    A trajectory without a reward gets 0, and does not count in the others'.
+    A trajectory without a reward gets 0, and does not count in the others'. The forks of an episode count
+    once, and all get its advantage.
     """
     rewards = np.array([shaped_reward(t, budget_penalty) for t in group], np.float64)
-    known = rewards[~np.isnan(rewards)]
+    episodes = {(t.task_id, t.sample) if t.info.get("forks", 1) > 1 else i: i for i, t in enumerate(group)}
+    known = rewards[list(episodes.values())]
+    known = known[~np.isnan(known)]
     if not len(known):
         raise RewardError(f"task {group[0].task_id} has no reward: {group[0].error or 'no reward function applied'}")
     if known.min() == known.max():

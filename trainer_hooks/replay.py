@@ -41,15 +41,20 @@ def rebuild_picks(trajectory: Trajectory, tokenizer: Any, width: int, places: Se
             raise ConstraintError(
                 f"it was sampled with the end tokens {t.end_token_ids}, not {vocabulary.end_token_ids}"
             )
-        cursor = t.constraint.compile(vocabulary).start(t.budget)
         sampled, kept = t.loss_mask.tolist(), [0] * len(t.token_ids) if t.kept is None else t.kept.tolist()
-        for at, token in enumerate(t.completion_ids.tolist(), t.prompt_length):
-            mask = cursor.mask
-            cursor.advance(token)
-            if sampled[at]:
-                if mask.count == 1:
-                    raise ConstraintError(f"position {at} was sampled, but its rebuilt mask has one token")
-                picks.append(Pick(places[at - 1], mask, t.sampling.temperature, kept[at], token))
+        for turn in t.spans:
+            cursor = turn.constraint.compile(vocabulary).start(turn.budget)
+            for at, token in enumerate(t.token_ids[turn.start : turn.stop].tolist(), turn.start):
+                if cursor.done:
+                    raise ConstraintError(f"it goes on after its end at position {at}, as an episode without its turns")
+                mask = cursor.mask
+                cursor.advance(token)
+                if sampled[at]:
+                    if mask.count == 1:
+                        raise ConstraintError(f"position {at} was sampled, but its rebuilt mask has one token")
+                    picks.append(Pick(places[at - 1], mask, turn.sampling.temperature, kept[at], token))
+        if len(picks) != sum(sampled):
+            raise ConstraintError("its loss mask has a 1 outside its turns")
     except RolloutError as error:
         where = f"task {t.task_id}, sample {t.sample}"
         raise ConstraintError(f"{where} does not fit its rebuilt masks: {error}. Is this its tokenizer?") from None

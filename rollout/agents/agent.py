@@ -1,0 +1,177 @@
+"""Tasks in, groups of episodes out."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import closing
+from dataclasses import replace
+from functools import cache, lru_cache
+from itertools import islice
+from typing import Any
+
+from rollout import recording
+from rollout.agents.chat import ChatFormat
+from rollout.agents.environments import Environment, ToolEnvironment, call
+from rollout.agents.episode import CUT, Episode, Rules, observation_message
+from rollout.agents.planning import Plan, Thinking, Workflow, with_thinking
+from rollout.constraints import Constraint, FreeText
+from rollout.constraints.tools import ToolFormat
+from rollout.errors import BackendError, InputError, RolloutError
+from rollout.manager import RolloutManager
+from rollout.preparing import Prepared
+from rollout.types import Result, Sampling, Task, Trajectory, is_count
+
+
+class Agent:
+    """Plays episodes on a manager's backend. A task's constraint is that of the final answer, and its budget holds
+    all tokens after the prompt: the model's, the observations' and the template's.
+
+    `environment` makes a new environment for each episode, as a class does, or is a ToolEnvironment.
+    `answer_tokens` is the room kept for the answer: by default, 32 tokens more than its shortest form.
+    """
+
+    def __init__(
+        self,
+        manager: RolloutManager,
+        environment: Callable[[], Environment] | ToolEnvironment,
+        *,
+        max_turns: int = 8,
+        workflow: Workflow | None = None,
+        answer_tokens: int | None = None,
+        max_observation_tokens: int | None = None,
+        thinking: Thinking = None,
+        max_episodes: int = 256,
+    ) -> None:
+        if not callable(environment) and not isinstance(environment, ToolEnvironment):
+            raise InputError("each episode needs an environment of its own, so pass its class or a function for it")
+        optional = {"answer_tokens": answer_tokens, "max_observation_tokens": max_observation_tokens}
+        counts = {"max_turns": max_turns, "max_episodes": max_episodes}
+        for name, value in (counts | {name: value for name, value in optional.items() if value is not None}).items():
+            if not is_count(value):
+                raise InputError(f"{name} must be a whole number from 1, not {value!r}")
+        with_thinking(FreeText(), thinking)
+        self.manager, self._max_episodes = manager, max_episodes
+        tool_format: ToolFormat = getattr(environment, "format", "hermes")
+        chat = ChatFormat(manager.tokenizer, manager.vocabulary, manager.preparer.template_options, tool_format)
+
+        @lru_cache(maxsize=256)
+        def plan(action: Constraint | None, answer: Constraint | None) -> Plan:
+            gap = len(chat.encode(chat.between_turns(observation_message(action, CUT)), at_start=False))
+            return Plan(manager.vocabulary, action, answer, workflow, thinking, gap, answer_tokens)
+
+        make = environment if callable(environment) else lambda: environment
+        self._rules = Rules(manager, chat, plan, make, thinking, max_turns, max_observation_tokens)
+
+    def generate(
+        self, tasks: Iterable[Task], group_size: int = 1, seed: int | None = None, **sampling: Any
+    ) -> list[list[Trajectory]]:
+        """For each task in order, the forks of its `group_size` episodes. Raises if a task is refused."""
+        results = []
+        with closing(self.stream(tasks, group_size, seed, **sampling)) as stream:
+            for result in stream:
+                if error := result.error:
+                    raise type(error)(f"task {result.task_id}: {error}") from error.__cause__
+                results.append(result)
+        return [result.group for result in sorted(results, key=lambda result: result.index)]
+
+    def stream(
+        self,
+        tasks: Iterable[Task],
+        group_size: int = 1,
+        seed: int | None = None,
+        *,
+        temperature: float = 1.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        record: bool = True,
+    ) -> Generator[Result, None, None]:
+        """One Result for each task, as it finishes or is refused. Closing the stream stops the episodes."""
+        prepare = self.manager.preparer.batch(group_size, seed, Sampling(temperature, top_k, top_p))
+        if isinstance(tasks, Task | str):
+            raise InputError("tasks must be a list of Task objects")
+        items = (prepare(index, _as_chat(task)) for index, task in enumerate(tasks))
+        return self._run(items, max(self._max_episodes // group_size, 1), record)
+
+    def _run(self, items: Iterator[Prepared], most: int, record: bool) -> Generator[Result, None, None]:
+        running: set[Future[Result]] = set()
+        under_way: set[asyncio.Task[Any]] = set()  # touched only on the event loop
+
+        async def play(item: Prepared) -> Result:
+            under_way.add(task := asyncio.current_task())  # type: ignore[arg-type]
+            task.add_done_callback(under_way.discard)  # type: ignore[union-attr]
+            return await self._group(loop.submit, item)
+
+        async def stop() -> None:
+            await asyncio.sleep(0)  # every group that was sent has now started
+            await _cancel(under_way)
+
+        # Without a snapshot, as in the manager's own calls. A caller's `background()` is shared, with its choice.
+        with self.manager.background(snapshot=False) as loop:
+            try:
+                while True:
+                    for item in islice(items, most - len(running)):
+                        running.add(asyncio.run_coroutine_threadsafe(play(item), _event_loop()))
+                    if not running:
+                        return
+                    done, running = wait(running, return_when=FIRST_COMPLETED)
+                    for future in done:
+                        yield recording.record(self.manager.trie, future.result()) if record else future.result()
+            finally:
+                asyncio.run_coroutine_threadsafe(stop(), _event_loop()).result()
+
+    async def _group(self, submit: Any, item: Prepared) -> Result:
+        result, request = item
+        if request is None:
+            return result
+        if not all(hasattr(message, "keys") for message in result.task.prompt):
+            return replace(result, error=InputError("an episode's prompt is a string or chat messages, not token ids"))
+        episodes = [
+            asyncio.create_task(Episode(self._rules, submit, result, request, sample).play())
+            for sample in range(len(request.seeds))
+        ]
+        try:
+            played = await asyncio.gather(*episodes)
+        except BackendError:
+            raise
+        except RolloutError as error:
+            return replace(result, error=error)
+        finally:
+            await _cancel(episodes)
+        return replace(result, group=await self._score(result.task, played))
+
+    async def _score(self, task: Task, played: list[list[Trajectory]]) -> list[Trajectory]:
+        """The manager's reward functions see each episode once, by its last fork. All forks get the same reward."""
+        finals = [replace(forks[-1], reward=None) for forks in played if not forks[-1].error]
+        if finals:
+            finals = await asyncio.wrap_future((await call(lambda: [self.manager.rewards.submit(task, finals)]))[0])
+        scores, group = {t.sample: t for t in finals}, []
+        for forks in played:
+            own, scored = forks[-1].reward, scores.get(forks[-1].sample, forks[-1])
+            terms = [term for term in (own, scored.reward) if term is not None and not scored.error]
+            rewards = {**scored.rewards, **({} if own is None else {"environment": own})}
+            reward = sum(terms) if terms else None
+            group += [replace(t, reward=reward, rewards=rewards, error=scored.error) for t in forks]
+        return group
+
+
+def _as_chat(task: Task) -> Task:
+    is_text = isinstance(task, Task) and isinstance(task.prompt, str)
+    return replace(task, prompt=[{"role": "user", "content": task.prompt}]) if is_text else task
+
+
+async def _cancel(tasks: Iterable[asyncio.Task[Any]]) -> None:
+    """Returns when they have cleaned up."""
+    for task in (tasks := list(tasks)):
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One loop for all episodes: async tools' clients are bound to a loop, and the caller may be inside another."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="episodes", daemon=True).start()
+    return loop

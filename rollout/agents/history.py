@@ -1,0 +1,134 @@
+"""The token-exact history of one episode, for environments and the server alike."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rollout.agents.chat import ChatFormat, Message, Tools
+from rollout.backends import Request, Sample
+from rollout.constraints import Vocabulary
+from rollout.recording import to_trajectory
+from rollout.trie import TrajectoryTrie
+from rollout.types import Trajectory, Turn
+
+_VALUES = ("logprobs", "loss_mask", "versions")
+
+
+@dataclass(eq=False)
+class _Fork:
+    """One sequence of tokens. It trains on its own turns; any earlier ones are context here."""
+
+    key: int = -1  # pinned in the trie, which alone holds its arrays
+    text: str = ""  # rendered, up to its last end token
+    ends: list[int] = field(default_factory=list)  # where in `text` each of its turns ends
+    turns: list[Turn] = field(default_factory=list)
+    numbers: list[int] = field(default_factory=list)  # of its turns among the episode's
+    kept: list[list[int] | None] = field(default_factory=list)
+    messages: Sequence[Message] = ()
+    tools: Tools = None
+
+
+class Context(NamedTuple):
+    """What a turn is sampled after."""
+
+    token_ids: NDArray[np.int64]
+    text: str
+    after: tuple[_Fork, int] | None  # the turn whose exact tokens it starts with
+
+
+class History:
+    """Its tokens stay pinned in the trie until `release`. Not thread-safe."""
+
+    def __init__(self, trie: TrajectoryTrie, chat: ChatFormat, vocabulary: Vocabulary) -> None:
+        self._trie, self._chat, self._vocabulary = trie, chat, vocabulary
+        self._forks: list[_Fork] = []  # the one with the latest turn is last
+        self.turns = 0
+
+    def context(self, messages: Sequence[Message], tools: Tools) -> Context:
+        """The recorded ids up to the last turn that the rendered chat leaves as it was, and the rest encoded."""
+        text = self._chat.render(messages, tools)
+        at, after = 0, None
+        for fork in reversed(self._forks):
+            for index, end in reversed(list(enumerate(fork.ends))):
+                if end >= at and text.startswith(fork.text[:end]) and (start := self._chat.after_turn(text, end)):
+                    if start > at:
+                        at, after = start, (fork, index)
+                    break
+        return self._context(after, text, text[at:])
+
+    def continued(self, text: str) -> Context:
+        """The latest turn's tokens and then `text`, whatever the template would rewrite."""
+        fork = self._forks[-1]
+        return self._context((fork, len(fork.turns) - 1), fork.text + text, text)
+
+    def add(
+        self, context: Context, request: Request, sample: Sample, messages: Sequence[Message], tools: Tools
+    ) -> None:
+        """Records a turn. `messages` end with it. Raises TrieFullError, and changes nothing, if it does not fit."""
+        own, fork = to_trajectory("", 0, request, sample, self._vocabulary), _Fork()
+        if context.after and context.after[1] == len(context.after[0].turns) - 1:
+            fork = context.after[0]
+            earlier = self._trie.get(fork.key)
+            for name in _VALUES:
+                getattr(own, name)[: len(earlier.token_ids)] = getattr(earlier, name)
+        key = self._trie.insert(own.token_ids, own.logprobs, own.loss_mask, own.versions, pin=True)
+        if fork.turns:
+            self._forks.remove(fork)
+            self._drop(fork)
+        self._forks.append(fork)
+        fork.key, fork.text = key, context.text + self._chat.as_rendered(own.text)
+        fork.messages, fork.tools = list(messages), tools
+        fork.ends.append(len(fork.text))
+        fork.turns.append(own.spans[0])
+        fork.numbers.append(self.turns)
+        fork.kept.append(sample.choices if request.sampling.truncates else None)
+        self.turns += 1
+
+    def trajectories(self, task_id: str, sample: int, info: Mapping[str, Any]) -> list[Trajectory]:
+        """One for each fork. The last has the latest turn. Each sampled token is trained on by exactly one."""
+        cut = any(turn.finish_reason == "budget" for fork in self._forks for turn in fork.turns)
+        made = []
+        for number, fork in enumerate(self._forks):
+            stored, last = self._trie.get(fork.key), fork.turns[-1]
+            kept = np.zeros(last.stop, np.int32)
+            for turn, choices in zip(fork.turns, fork.kept, strict=True):
+                kept[turn.start : turn.stop] = choices or 0
+            place = {"fork": number, "forks": len(self._forks), "turn_numbers": list(fork.numbers)}
+            made.append(
+                Trajectory(
+                    task_id,
+                    sample,
+                    *stored,
+                    prompt_length=fork.turns[0].start,
+                    text=self._vocabulary.text(stored.token_ids[last.start :].tolist()),
+                    finish_reason="budget" if cut else "stop",
+                    constraint=last.constraint,
+                    budget=last.budget,
+                    end_token_ids=self._vocabulary.end_token_ids,
+                    sampling=last.sampling,
+                    kept=kept if any(fork.kept) else None,
+                    turns=tuple(fork.turns),
+                    info={"messages": list(fork.messages), "tools": fork.tools or [], **place, **info},
+                )
+            )
+        return made
+
+    def release(self) -> None:
+        """Takes its tokens out of the trie."""
+        while self._forks:
+            self._drop(self._forks.pop())
+
+    def _context(self, after: tuple[_Fork, int] | None, text: str, new: str) -> Context:
+        ids = np.array(self._chat.encode(new, at_start=after is None), np.int64)
+        if after:
+            fork, index = after
+            ids = np.append(self._trie.get(fork.key).token_ids[: fork.turns[index].stop], ids)
+        return Context(ids, text, after)
+
+    def _drop(self, fork: _Fork) -> None:
+        self._trie.unpin(fork.key, remove=True)
