@@ -84,7 +84,7 @@ def saying(tokenizer, lines):
         fitting = [
             token for token in cursor.mask.ids.tolist() if rest.startswith(vocabulary.spelling(token) or b"\xff")
         ]
-        return min(fitting, key=lambda token: len(vocabulary.spelling(token)))
+        return min(fitting, key=lambda token: 9 if token in vocabulary.end_token_ids else len(vocabulary.tokens[token]))
 
     return policy
 

@@ -123,7 +123,10 @@ class Episode:
         task = Task(context.token_ids, constraint, self._tokens)  # type: ignore[arg-type]
         request = manager.preparer.request(self._task_id, task, self._sampling)
         request = replace(request, seeds=(stable_hash(self._seed, number),), continues=bool(moves))
-        (sample,) = await asyncio.wrap_future(self._submit(request))
+        try:
+            (sample,) = await asyncio.wrap_future(self._submit(request))
+        except Exception as error:  # unlike a failure of the environment, this ends the whole call
+            raise BackendError(f"task {self._task_id}: sampling failed: {describe(error)}") from error
         self._tokens -= len(sample.token_ids)
         self._length = len(request.prompt) + len(sample.token_ids)
 
