@@ -22,7 +22,7 @@ def encode_prompt(
     if isinstance(prompt, str):
         ids = encode_text(prompt, tokenizer, add_special_tokens=True)
     elif _are_ids(prompt):
-        ids = prompt
+        ids = list(prompt)
     else:
         ids = encode_text(render_chat(prompt, tools_of(task.constraint), tokenizer, template_options), tokenizer)
     if not len(ids):

@@ -10,6 +10,7 @@ from importlib.resources import files
 
 import numpy as np
 import pytest
+import train_calculator
 from episodes import (
     PADS_HISTORY,
     STRIPS_THINKING,
@@ -21,7 +22,7 @@ from episodes import (
     with_template,
 )
 from pydantic import BaseModel
-from support import PERSON, TEMPLATE, validator
+from support import PERSON, SMOL, TEMPLATE, validator
 
 from rollout import BudgetError, Choice, ConstraintError, InputError, JsonSchema, Regex, RolloutManager, Task
 from rollout.agents import Agent, Step, ToolEnvironment, Workflow
@@ -316,6 +317,7 @@ def test_new_text_is_encoded_as_in_the_whole_chat_under_sentencepiece(sentencepi
     tokenizer = with_template(sentencepiece, template)
     (t,) = play(tokenizer, ["1", "7"], Guessing, Task("go", Regex("x"), 200))
     whole = tokenizer.apply_chat_template(t.info["messages"][:-1], return_dict=False)
+    whole[t.prompt_length] = tokenizer.convert_tokens_to_ids("<0x31>")  # how the policy wrote its "1"
     assert t.token_ids[: t.turns[1].start].tolist() == whole
 
 
@@ -375,3 +377,14 @@ def test_the_embedded_backend_runs_each_token_of_an_episode_once(manager, monkey
     ((t,),) = Agent(manager, ToolEnvironment([add]), workflow=TWO_CALLS).generate([Task("go", NUMBER, 300)], seed=0)
     assert len(t.turns) == 3
     assert sum(fed) < len(t.token_ids)
+
+
+@pytest.mark.slow
+def test_the_calculator_example_takes_grpo_steps_at_ratio_one():
+    def reward(completions, **_):  # so that every step has a gradient
+        return list(range(len(completions)))
+
+    manager = RolloutManager.from_pretrained(SMOL, dtype="float32", reward_funcs=reward)
+    for figures in train_calculator.train(manager, steps=2, prompts=1, group_size=3):
+        assert figures["ratio_gap"] < 1e-3
+        assert figures["gradient_norm"] > 0

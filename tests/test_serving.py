@@ -214,6 +214,21 @@ def test_clients_with_equal_chats_each_get_their_own_episode_and_reward(tokenize
     assert_trained_once_as_sampled(forks(finished), manager.backend.log)
 
 
+def test_a_rewritten_chat_never_takes_over_another_clients_equal_turn(tokenizer):
+    manager = scripted(tokenizer, saying(tokenizer, lambda prompt: "yes"))
+    with serving(manager) as (client, finished):
+        mine, theirs = client.say(), client.say()
+        chat = [*ASK, mine.choices[0].message, *ASK]
+        client.say(chat)
+        client.reward(client.say([*chat, {"role": "assistant", "content": "edited"}, *ASK]).id, 1)
+        client.reward(theirs.id, 0)
+    assert [(t.reward, len(t.turns), t.info["unmatched"]) for t in forks(finished)] == [
+        (1, 1, 2),
+        (0, 1, 0),
+        (None, 2, 0),
+    ]
+
+
 def test_episodes_without_a_reward_are_delivered_too(tokenizer, monkeypatch):
     manager = scripted(tokenizer, saying(tokenizer, lambda prompt: "yes"))
     monkeypatch.setattr(ledger, "MAX_FINISHED_TOKENS", 1500)
@@ -240,6 +255,7 @@ def test_what_cannot_be_served_is_refused_in_openais_shape(manager):
         ({"extra_body": {"min_p": 0.1}}, "min_p is not supported"),
         ({"messages": image}, "messages.0.content.0"),
         ({"messages": []}, "messages: "),
+        ({"messages": [{"role": "user", "content": "x" * 10**6}]}, "1000000 characters exceed"),
         ({"n": 129}, "n: "),
         ({"top_p": 0}, "top_p must be"),
         ({"max_tokens": 5, "max_completion_tokens": 6}, "differ"),

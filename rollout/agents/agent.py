@@ -17,6 +17,8 @@ from rollout.agents.chat import ChatFormat
 from rollout.agents.environments import Environment, ToolEnvironment, call
 from rollout.agents.episode import CUT, Episode, Rules, observation_message
 from rollout.agents.planning import Plan, Thinking, Workflow, with_thinking
+from rollout.backends import Request
+from rollout.backends.loop import Pending
 from rollout.constraints import Constraint, FreeText
 from rollout.constraints.tools import ToolFormat
 from rollout.errors import BackendError, InputError, RolloutError
@@ -70,7 +72,7 @@ class Agent:
     ) -> list[list[Trajectory]]:
         """For each task in order, the forks of its `group_size` episodes. Raises if a task is refused."""
         results = []
-        with closing(self.stream(tasks, group_size, seed, **sampling)) as stream:
+        with closing(self.stream(tasks, group_size, seed, snapshot=False, **sampling)) as stream:
             for result in stream:
                 if error := result.error:
                     raise type(error)(f"task {result.task_id}: {error}") from error.__cause__
@@ -87,29 +89,33 @@ class Agent:
         top_k: int | None = None,
         top_p: float | None = None,
         record: bool = True,
+        snapshot: bool = True,
     ) -> Generator[Result, None, None]:
-        """One Result for each task, as it finishes or is refused. Closing the stream stops the episodes."""
+        """One Result for each task, as it finishes or is refused. Closing the stream stops the episodes.
+
+        They go on while the caller handles a result, so by default they sample from a `snapshot` of the model.
+        """
         prepare = self.manager.preparer.batch(group_size, seed, Sampling(temperature, top_k, top_p))
         if isinstance(tasks, Task | str):
             raise InputError("tasks must be a list of Task objects")
         items = (prepare(index, _as_chat(task)) for index, task in enumerate(tasks))
-        return self._run(items, max(self._max_episodes // group_size, 1), record)
+        return self._run(items, max(self._max_episodes // group_size, 1), record, snapshot)
 
-    def _run(self, items: Iterator[Prepared], most: int, record: bool) -> Generator[Result, None, None]:
+    def _run(self, items: Iterator[Prepared], most: int, record: bool, snapshot: bool) -> Generator[Result, None, None]:
         running: set[Future[Result]] = set()
         under_way: set[asyncio.Task[Any]] = set()  # touched only on the event loop
 
         async def play(item: Prepared) -> Result:
-            under_way.add(task := asyncio.current_task())  # type: ignore[arg-type]
-            task.add_done_callback(under_way.discard)  # type: ignore[union-attr]
+            task: Any = asyncio.current_task()
+            under_way.add(task)
+            task.add_done_callback(under_way.discard)
             return await self._group(loop.submit, item)
 
         async def stop() -> None:
             await asyncio.sleep(0)  # every group that was sent has now started
             await _cancel(under_way)
 
-        # Without a snapshot, as in the manager's own calls. A caller's `background()` is shared, with its choice.
-        with self.manager.background(snapshot=False) as loop:
+        with self.manager.background(snapshot) as loop:
             try:
                 while True:
                     for item in islice(items, most - len(running)):
@@ -122,7 +128,7 @@ class Agent:
             finally:
                 asyncio.run_coroutine_threadsafe(stop(), _event_loop()).result()
 
-    async def _group(self, submit: Any, item: Prepared) -> Result:
+    async def _group(self, submit: Callable[[Request], Pending], item: Prepared) -> Result:
         result, request = item
         if request is None:
             return result
@@ -165,7 +171,8 @@ def _as_chat(task: Task) -> Task:
 async def _cancel(tasks: Iterable[asyncio.Task[Any]]) -> None:
     """Returns when they have cleaned up."""
     for task in (tasks := list(tasks)):
-        task.cancel()
+        if not task.cancelling():  # a second time would cut its clean-up short
+            task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)
 
 

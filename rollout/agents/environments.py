@@ -68,7 +68,7 @@ class ToolEnvironment:
     ) -> None:
         if not isinstance(tools, Iterable) or not all(map(callable, tools := list(tools))):
             raise InputError(f"tools are a list of functions, not {tools!r:.80}")
-        if not isinstance(timeout, Real) or not timeout > 0:
+        if not isinstance(timeout, int | float) or not timeout > 0:
             raise InputError(f"timeout is a number of seconds above 0, not {timeout!r}")
         self._action, self._timeout, self.format = ToolCalls(tools, choice="auto", format=format), timeout, format
         self._tools = {name: _from_json(tool) for name, tool in zip(self._action.names, tools, strict=True)}

@@ -95,6 +95,8 @@ class Episode:
 
     async def _take_turns(self, environment: Environment) -> None:
         step, plan = await self._step(environment.reset, self._task)
+        if step.done:
+            raise InputError("an environment's reset may not end the episode")
         if step.observation:
             self._append(observation_message(None, valid_text(step.observation)))
         context, state = self._history.context(self._shown, self._tool_list), plan.start

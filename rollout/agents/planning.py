@@ -41,7 +41,11 @@ class Move(NamedTuple):
 
 
 def with_thinking(constraint: Constraint, thinking: Thinking) -> Constraint:
-    return constraint if thinking is None else ThinkThenAnswer(constraint, **thinking)
+    if thinking is None:
+        return constraint
+    if not isinstance(thinking, Mapping) or thinking.keys() - {"delimiter", "opening", "separator", "reserve"}:
+        raise InputError(f"thinking is a mapping of delimiter, opening, separator and reserve, not {thinking!r:.80}")
+    return ThinkThenAnswer(constraint, **thinking)
 
 
 class Plan:

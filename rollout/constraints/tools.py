@@ -130,7 +130,8 @@ class ToolCalls(Constraint):
         """As `parse`, with each call as its name and the text of its arguments."""
         if (start := self._calls_start(completion)) < 0:
             return completion, []
-        calls, depth, strings, opened = [], 0, [], 0
+        calls, depth, opened = [], 0, 0
+        strings: list[str] = []  # of the calls themselves, where the name comes last but for the arguments' key
         for mark in _STRING_OR_BRACE.finditer(completion, start):
             depth += (mark[0] == "{") - (mark[0] == "}")
             if depth == 1 and mark[0] == "}":

@@ -69,14 +69,19 @@ class Ledger:
         self._by_chat: dict[bytes, dict[Said, None]] = {}  # of open episodes without a name
 
     def continued_by(self, messages: Sequence[Message], hashes: Sequence[bytes]) -> Said | None:
-        """The latest open turn that the chat holds, by a call's id or else by its text."""
+        """The latest open turn that the chat holds, by a call's id or else by its text. None if that is unclear."""
+        is_last = True
         for message, chat in zip(reversed(messages), reversed(hashes), strict=True):
             if said := self._by_call.get(_call_id(message)):
                 return said
             if equals := self._by_chat.get(chat):
-                said = self._waiting(chat) or next(reversed(equals))
-                said.borrowed = len(equals) > 1
+                if len(equals) == 1:
+                    return next(iter(equals))
+                # Equal turns are interchangeable only while nothing has followed them.
+                if said := self._waiting(chat) if is_last else None:
+                    said.borrowed = True
                 return said
+            is_last = is_last and message["role"] != "assistant"
         return None
 
     def named(self, name: str) -> Episode | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import re
 import socket
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -31,8 +32,8 @@ logger = logging.getLogger(__name__)
 
 
 def listen(host: str, port: int, api_key: str | None) -> socket.socket:
-    if api_key is not None and not api_key.strip():
-        raise InputError("the API key is empty")
+    if api_key is not None and not re.fullmatch("[!-~]+", api_key):
+        raise InputError("the API key is empty, or is not one word of ASCII characters")
     if api_key is None and not is_loopback(host):
         raise InputError(f"{host!r} is not a loopback address, so listening there needs an API key")
     if not is_count(port, 0) or port > 65535:

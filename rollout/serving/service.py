@@ -74,6 +74,7 @@ class Service:
         self.manager, self.ledger, self.model_name = manager, ledger, model_name
         self._loop, self._chat, self._budget, self._thinking = loop, chat, budget, thinking
         self._max_queue, self._queued = max_queue, 0
+        self._longest_token = max(len(manager.vocabulary.spelling(i)) for i in range(manager.vocabulary.size))
         self._jobs: set[Job] = set()
         self._forms: LRUCache[str, Form] = LRUCache(64)
 
@@ -114,6 +115,9 @@ class Service:
         if (form := self._forms.get(key := body.model_dump_json(include=FORM_FIELDS))) is None:
             form = self._forms[key] = Form(body, manager.vocabulary, self._chat.tool_format, self._thinking)
         messages: list[Any] = [message.for_template() for message in body.messages]
+        limit, reason = manager.backend.length_limit
+        if (size := sum(len(message["content"]) for message in messages)) > limit * self._longest_token:
+            raise _too_long(f"messages of {size} characters exceed {reason}")  # before encoding holds up the others
         hashes = chat_hashes(messages, (task_id or "").encode())
         after = ledger.continued_by(messages, hashes) if name is None else None
         episode = ledger.named(name) if name is not None else after and after.episode
@@ -129,11 +133,9 @@ class Service:
             shown = ledger.restore(episode, messages, hashes)
         context = episodes[0].history.context(shown, form.tools)
 
-        limit, reason = manager.backend.length_limit
         room, asked = limit - len(context.token_ids), body.max_completion_tokens or body.max_tokens
         if (asked or 1) > room:
-            cause = f"a prompt of {len(context.token_ids)} tokens and a budget of {asked or 1} exceed {reason}"
-            raise ApiError(400, cause, "context_length_exceeded", "messages")
+            raise _too_long(f"a prompt of {len(context.token_ids)} tokens and a budget of {asked or 1} exceed {reason}")
         turn = Task(context.token_ids, form.constraint, asked or min(self._budget, room))  # type: ignore[arg-type]
         request = manager.preparer.request(str(episodes[0].task.id), turn, body.sampling())
         # With the chat in it, a seed that a client sends on every turn does not repeat the same draws.
@@ -170,3 +172,7 @@ class Service:
         (chat,) = chat_hashes([message], job.chat)
         self.ledger.add(Said(episode, f"{job.id}-{index}" if index else job.id, chat, message, written))
         return Answer(sample, parts, call_ids)
+
+
+def _too_long(cause: str) -> ApiError:
+    return ApiError(400, cause, "context_length_exceeded", "messages")
