@@ -14,6 +14,7 @@ from ruamel.yaml import YAML
 from support import PERSON, plain_logprobs, tiny_model, validator
 
 from rollout import Task, is_held_out, read_run
+from rollout.backends import load_backend
 from rollout.cli import main
 from rollout.cli.config import Config
 from rollout.runs import read_failures, read_results, read_settings
@@ -165,13 +166,14 @@ def test_a_changed_run_is_refused_with_the_reason(generate, capsys, model_folder
     for path, old, new, reason in [
         ("s.json", "integer", "string", "inputs.constraint"),
         ("scores.py", "0.5", "0.25", "inputs.reward_code"),
-        ("model/chat_template.jinja", "assistant", "model", "tokenizer.chat_template"),
+        ("model/chat_template.jinja", "assistant", "model", "model.files"),
     ]:
         text = Path(path).read_text()
         Path(path).write_text(text.replace(old, new))
         refused(rows, reason)
         Path(path).write_text(text)
     assert generate(rows, *flags, "--max-samples", "2") == 1
+    assert read_settings("run")["changes"] == ["from shard 3: config.max_samples was None, and is now 2"]
     assert "9 (9 from before)" in capsys.readouterr().out
     assert len(YAML().load(Path("run/failures.yaml"))) == 1
     before = contents("run")
@@ -188,6 +190,23 @@ def test_a_finished_run_loads_no_model_and_keeps_its_status(generate, monkeypatc
     assert generate(ROWS, "--reward", "bad.py:f") == 1
     assert re.search(r"mean reward +1\nfailed rewards +6\n", capsys.readouterr().out)
     assert contents("run") == before
+
+
+def test_a_hub_model_is_resumed_at_the_commit_that_began_the_run(generate, model_folder, monkeypatch, capsys):
+    revisions = []
+
+    def load(name, _, revision=None):
+        revisions.append(revision)
+        backend = load_backend(name, model_folder)
+        backend.tokenizer.chat_template += "changed" * (len(revisions) == 3)
+        return backend
+
+    monkeypatch.setattr("rollout.manager.load_backend", load)
+    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *_, **__: "snapshots/abc/config.json")
+    for status in (1, 1, 2):
+        assert generate([ROWS[1], {"prompt": "a", "budget": 1}], "--model", "owner/name", "--regex", "ab") == status
+    assert revisions == [None, "abc", "abc"]
+    assert "tokenizer.chat_template was" in capsys.readouterr().err
 
 
 def test_held_out_ids_are_the_others_at_any_seed(generate, model_folder):

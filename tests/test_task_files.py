@@ -84,6 +84,11 @@ def test_files_as_people_save_them(read, name):
     assert read(f"{name}.gz", gzip.compress(SAVED[name].encode())) == TASKS
 
 
+def test_a_table_typed_with_spaces_after_its_commas(read):
+    assert read("p.csv", 'prompt, regex, budget\na, "b,c", 1.2E+01') == [Task("a", Regex("b,c"), 12, "0")]
+    assert read("p.csv", "prompt,regex\na, b")[0].constraint == Regex(" b")
+
+
 def test_a_json_array_is_read_in_pieces_of_any_size(read, monkeypatch):
     rng = random.Random(0)
     for size in range(2, 40):

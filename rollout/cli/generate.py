@@ -17,7 +17,7 @@ from rollout.cli.config import Config
 from rollout.cli.summary import INVALID, Summary
 from rollout.cli.wandb_log import wandb_log
 from rollout.constraints import Vocabulary
-from rollout.runs import RunWriter
+from rollout.runs import RunWriter, read_settings
 from rollout.task_files import BadRow
 from rollout.types import Result, Task
 
@@ -33,12 +33,9 @@ def run(config: str | None, **flags: Any) -> bool:
         "constraint": constraint and provenance.digest(constraint.to_json()),
         "reward_code": [provenance.reward_code(function) for function in settings.reward_functions()],
     }
-    total, pause = settings.count_tasks(), 0.5 if sys.stderr.isatty() else 30
-    with (
-        settings.run_writer(inputs=inputs) as writer,
-        tqdm(total=total, unit="prompt", delay=1, mininterval=pause) as progress,
-    ):
-        job = _Job(writer, progress)
+    total, files = settings.count_tasks(), provenance.model_files(settings.model)
+    with settings.run_writer(inputs=inputs, **{"model": files} if files else {}) as writer:
+        job = _Job(writer, total)
         remaining, ahead = tee(job.remaining(rows))
         any_task = any(isinstance(row, Task) for row in ahead)
         del ahead  # or it would hold on to every row
@@ -51,8 +48,9 @@ def run(config: str | None, **flags: Any) -> bool:
 
 
 class _Job:
-    def __init__(self, writer: RunWriter, progress: tqdm[Any]) -> None:
-        self._writer, self._progress = writer, progress
+    def __init__(self, writer: RunWriter, total: int | None) -> None:
+        self._writer, self._total = writer, total
+        self._progress: tqdm[Any] = tqdm(disable=True)  # until the model has loaded
         self.summary, self.seconds = Summary(), 0.0
         self._done: set[str] = set()
         self._indexes: dict[str, int] = {}  # of the tasks under way, counted as in a run that never stopped
@@ -60,7 +58,6 @@ class _Job:
             self._done.add(row.pop("task_id"))
             self.summary.add(**row)
         self.summary.resumed = self.summary.trajectories
-        progress.initial = progress.n = progress.last_print_n = len(self._done)
 
     def remaining(self, rows: Iterator[Task | BadRow]) -> Iterator[Task | BadRow]:
         index = 0
@@ -82,14 +79,17 @@ class _Job:
                 yield row
 
     def sample(self, settings: Config, rows: Iterator[Task | BadRow]) -> None:
+        if commit := read_settings(self._writer.folder).get("model", {}).get("commit"):
+            settings = settings.model_copy(update={"revision": commit})  # the hub's branch may have moved on
         with wandb_log(settings, self._writer) as log, settings.manager() as manager:
             self._writer.record(provenance.loaded(manager, settings.model, settings.revision))
             if constraint := settings.default_constraint():
                 constraint.compile(manager.vocabulary)
-            self._progress.unpause()
+            pause = 0.1 if sys.stderr.isatty() else 30  # a log gets few lines
+            self._progress = tqdm(total=self._total, initial=len(self._done), unit="prompt", mininterval=pause)
             started, sampling = time.perf_counter(), vars(settings.sampling())
             results = manager.stream(self.tasks(rows), settings.group_size, settings.seed, **sampling, record=False)
-            with closing(results):
+            with closing(results), self._progress:
                 for result in results:
                     result = replace(result, index=self._indexes.pop(result.task_id))
                     if result.error:

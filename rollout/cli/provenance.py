@@ -15,7 +15,7 @@ from rollout.rewards import RewardFunction
 if TYPE_CHECKING:
     from rollout.manager import RolloutManager
 
-_MODEL_FILES = re.compile(r"(.*\.safetensors|(pytorch|adapter)_model.*\.bin|(generation_|adapter_)?config\.json)")
+_MODEL_FILES = re.compile(r".*(\.safetensors|_model.*\.bin|config\.json|\.jinja)|tokenizer\.json")
 _BLOCKS, _BLOCK_BYTES = 256, 2**14
 _SECRET = re.compile(r"(^|[_-])(token|key|secret|password|headers)$", re.IGNORECASE)
 
@@ -48,12 +48,19 @@ def loaded(manager: RolloutManager, model: str, revision: str | None) -> dict[st
         "tokens": digest([vocabulary.spelling(token).hex() for token in range(vocabulary.size)]),
         "chat_template": digest(manager.tokenizer.chat_template),
     }
-    if Path(model).is_dir():
-        return {"model": {"files": _sampled_digest(Path(model))}, "tokenizer": tokenizer}
+    return {"model": model_files(model) or {"commit": _commit(model, revision)}, "tokenizer": tokenizer}
+
+
+def model_files(model: str) -> dict[str, str]:
+    """What identifies a model in a folder. It is empty for a name on the hub."""
+    return {"files": _sampled_digest(Path(model))} if Path(model).is_dir() else {}
+
+
+def _commit(model: str, revision: str | None) -> str | None:
     from huggingface_hub import try_to_load_from_cache
 
     cached = try_to_load_from_cache(model, "config.json", revision=revision)  # in a folder named after its commit
-    return {"model": {"commit": Path(cached).parent.name if isinstance(cached, str) else None}, "tokenizer": tokenizer}
+    return Path(cached).parent.name if isinstance(cached, str) else None
 
 
 def _sampled_digest(folder: Path) -> str:

@@ -84,11 +84,14 @@ class RunWriter:
         with self._mutex:
             settings = json.loads(json.dumps(settings))
             earlier = {name: self._settings[name] for name in settings if name in self._settings}
-            if changes := list(_changes(earlier, {name: settings[name] for name in earlier}, self._may_change)):
+            now = {name: settings[name] for name in earlier}
+            if changes := list(_changes(earlier, now, self._may_change)):
                 raise InputError(
                     f"{self.folder} holds a run with other settings: {'; '.join(changes)}. "
                     "Nothing is overwritten, so restore them or choose another folder"
                 )
+            if allowed := [f"from shard {len(self._shards)}: {change}" for change in _changes(earlier, now, ())]:
+                settings["changes"] = self._settings.get("changes", []) + allowed
             self._write_settings(**settings)
 
     def saved_rows(self, columns: Sequence[str]) -> Iterator[Row]:

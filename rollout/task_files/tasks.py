@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from rollout.types import Task
 
 CONSTRAINT_COLUMNS = ("schema", "regex", "constraint")
 _OWN_COLUMNS = ("prompt", "id", "budget", *CONSTRAINT_COLUMNS)
+_WHOLE = re.compile(r"\d{1,15}(\.00?|(\.\d+)?[eE]\+?\d\d?)?")  # "1.000" may be one or a thousand
 _FIRST_ROWS = 1000  # if none of these is a prompt, the whole source is refused
 
 
@@ -131,10 +133,9 @@ def _task_id(value: Any) -> str:
 
 
 def _budget(value: Any) -> int:
-    whole, _, fraction = str(value).strip().partition(".")
-    if not whole.isdecimal() or fraction not in ("", "0", "00") or len(whole) > 18:
+    if not _WHOLE.fullmatch(str(value).strip()) or not float(value).is_integer():
         raise InputError(f"a budget is a whole number of tokens, not {value!r:.80}")
-    return int(whole)
+    return int(float(value))
 
 
 def row_constraint(row: Mapping[str, Any]) -> Constraint | None:

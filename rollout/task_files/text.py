@@ -77,7 +77,9 @@ def table(path: Path, wanted: Collection[str]) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_LENGTH))
     lines = _lines(path)
     above, separator, header = _header(path, lines, wanted)
-    reader = csv.reader(lines, delimiter=separator, strict=True)
+    spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])  # typed as "a, b, c"
+    header = [name.lstrip(" ") for name in header] if spaced else header
+    reader = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=spaced)
     while True:
         number = above + reader.line_num + 1
         try:
