@@ -1,21 +1,17 @@
-"""`rollout export`: a run as JSON Lines."""
+"""`rollout export`: a run as a dataset."""
 
-import json
 from pathlib import Path
+from typing import Any
 
 from rollout.errors import InputError
-from rollout.runs import new_file, read_rows
+from rollout.exports import Export
 
 
-def run(folder: Path, kind: str, output: Path) -> None:
-    if output.suffix.lower() != ".jsonl":
-        raise InputError(f"the {kind} format is written as JSON Lines, so {output} should end in .jsonl")
-    if output.exists():
-        raise InputError(f"{output} exists; nothing is overwritten, so choose another name")
-    output.parent.mkdir(parents=True, exist_ok=True)
-    count = 0
-    with new_file(output) as file:
-        for row in read_rows(folder):
-            file.write(json.dumps(row).encode() + b"\n")
-            count += 1
-    print(f"{count} trajectories written to {output}")
+def run(folder: Path, output: Path | None, push: str | None, public: bool, **options: Any) -> None:
+    if public and not push:
+        raise InputError("--public goes with --push")
+    export = Export(folder, **options)
+    if output:
+        export.save(output)
+    place = output or export.push(str(push), private=not public)
+    print(f"{export.summary()}\nwritten to {place}")

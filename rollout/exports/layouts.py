@@ -1,0 +1,109 @@
+"""The rows of SFT and preference exports, in TRL's dataset formats."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from datasets import Features, Json, List, Value
+
+from rollout.outcomes import Outcome
+from rollout.prompts import _tools as tools_of
+from rollout.runs.rows import Row
+from rollout.sources import ResultSource
+from rollout.types import NO_VERSION, Task, Trajectory
+
+IGNORED = -100  # the label of a token that does not train
+
+_TEXT, _IDS, _NUMBER, _REWARD = Value("string"), List(Value("int32")), Value("int32"), Value("float64")
+
+
+class NotChatError(Exception):
+    """A column has one type, so one prompt that is no chat makes the whole export plain text."""
+
+
+class Layout:
+    """Prompts and answers as chat messages, or else as the text that the model saw and wrote."""
+
+    def __init__(self, source: ResultSource, chat: bool, token_ids: bool) -> None:
+        self._source, self._chat, self._token_ids = source, chat, token_ids
+        self._options = dict(source.template_options)
+        # Json, since Arrow would merge differing messages into one struct, and templates would see the nulls.
+        self._text = List(Json()) if chat else _TEXT
+        self._template = {"tools": _TEXT} if chat else {}
+        if chat and self._options:
+            self._template["chat_template_kwargs"] = Json()
+
+    def example_features(self) -> Features:
+        about = {"task_id": _TEXT, "sample": _NUMBER, "reward": _REWARD, "finish_reason": _TEXT}
+        ids = dict.fromkeys(("input_ids", "labels") if self._token_ids else (), _IDS)
+        return Features(about | dict.fromkeys(("prompt", "completion"), self._text) | self._template | ids)
+
+    def examples(self, task: Task, sample: Outcome) -> Iterator[Row]:
+        """A row a trajectory. Without labels nothing could skip an episode's context, so then it is a row a turn."""
+        for t in sample.trajectories:
+            turns = range(len(t.spans))
+            for part in [turns] if self._token_ids else [turns[i : i + 1] for i in turns]:
+                prompt, completion = self._split(task, t, part)
+                cut = any(t.spans[i].finish_reason == "budget" for i in part)
+                row = {"task_id": t.task_id, "sample": t.sample, "reward": sample.reward}
+                row |= {"finish_reason": "budget" if cut else "stop", "prompt": prompt, "completion": completion}
+                row |= self._template_columns(t)
+                if self._token_ids:
+                    labels = np.where(t.versions == NO_VERSION, IGNORED, t.token_ids)
+                    row |= {"input_ids": t.token_ids, "labels": labels}
+                yield row
+
+    def pair_features(self) -> Features:
+        texts = dict.fromkeys(("prompt", "chosen", "rejected"), self._text)
+        about = {"chosen_sample": _NUMBER, "chosen_reward": _REWARD}
+        about |= {"rejected_sample": _NUMBER, "rejected_reward": _REWARD}
+        ids = dict.fromkeys(("prompt_ids", "chosen_ids", "rejected_ids") if self._token_ids else (), _IDS)
+        return Features({"task_id": _TEXT} | texts | about | self._template | ids)
+
+    def pair(self, task: Task, chosen: Outcome, rejected: Outcome) -> Row:
+        row: Row = {"task_id": chosen.trajectories[0].task_id}
+        for name, sample in (("chosen", chosen), ("rejected", rejected)):
+            (t,) = sample.trajectories
+            row["prompt"], row[name] = self._split(task, t, range(1))
+            row |= {f"{name}_sample": t.sample, f"{name}_reward": sample.reward} | self._template_columns(t)
+            if self._token_ids:
+                (turn,) = t.spans
+                row |= {"prompt_ids": t.token_ids[: turn.start], f"{name}_ids": t.token_ids[turn.start : turn.stop]}
+        return row
+
+    def _template_columns(self, t: Trajectory) -> Row:
+        if not self._chat:
+            return {}
+        tools = t.info.get("tools") or tools_of(t.spans[0].constraint)
+        columns: Row = {"tools": json.dumps(tools) if tools else None}
+        return columns | ({"chat_template_kwargs": self._options} if self._options else {})
+
+    def _split(self, task: Task, t: Trajectory, turns: range) -> tuple[Any, Any]:
+        """What came before those turns, and the turns themselves with what lies between them."""
+        spans = t.spans
+        if self._chat:
+            messages = self._messages(task, t)
+            own = [i for i, message in enumerate(messages) if message["role"] == "assistant"][-len(spans) :]
+            if len(own) < len(spans):
+                raise NotChatError
+            return messages[: own[turns[0]]], messages[own[turns[0]] : own[turns[-1]] + 1]
+        start, stop = spans[turns[0]].start, spans[turns[-1]].stop
+        prompt = task.prompt if isinstance(task.prompt, str) and not t.turns else self._decode(t.token_ids[:start])
+        if turns[0] == len(spans) - 1:
+            return prompt, t.text
+        before = self._decode(t.token_ids[:start])  # decoded alone, a SentencePiece answer would lose its first space
+        return prompt, self._decode(t.token_ids[: stop - 1])[len(before) :]
+
+    def _messages(self, task: Task, t: Trajectory) -> list[Any]:
+        if "messages" in t.info:
+            return list(t.info["messages"])
+        prompt: Sequence[Any] = task.prompt
+        if len(t.spans) > 1 or not isinstance(prompt[0], Mapping) or self._options.get("continue_final_message"):
+            raise NotChatError
+        return [*prompt, {"role": "assistant", "content": t.text}]
+
+    def _decode(self, ids: Any) -> str:
+        return self._source.tokenizer.decode(ids.tolist(), clean_up_tokenization_spaces=False)

@@ -1,0 +1,26 @@
+"""Files that users ask for by name. None is ever overwritten."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+from rollout.errors import InputError
+from rollout.runs import new_file
+
+
+def unused(path: str | Path) -> Path:
+    """The path, in a folder that exists by now."""
+    path = Path(path).expanduser()
+    if path.exists() or path.is_symlink():
+        raise InputError(f"{path} exists; nothing is overwritten, so choose another name")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+@contextmanager
+def new_output(path: str | Path) -> Iterator[IO[bytes]]:
+    """Writes a file that appears whole or not at all."""
+    with new_file(unused(path)) as file:
+        yield file
+        unused(path)  # another process may have taken the name meanwhile

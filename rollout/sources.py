@@ -1,0 +1,62 @@
+"""Results to export or report on, wherever they are: in a run, in a manager's trie, or in a list."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from rollout.errors import InputError, loading
+from rollout.runs import read_failures, read_results, read_settings
+from rollout.types import Result, Task
+
+if TYPE_CHECKING:
+    from rollout.manager import RolloutManager
+
+Rollouts: TypeAlias = "str | os.PathLike[str] | RolloutManager | Iterable[Result]"
+
+
+class ResultSource:
+    """Can be read many times. `tokenizer`, a name or a loaded one, replaces that of the run or the manager."""
+
+    def __init__(self, source: Rollouts, tokenizer: Any = None) -> None:
+        self.folder = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
+        self.settings = read_settings(self.folder) if self.folder else {}
+        self.config: Mapping[str, Any] = self.settings.get("config", {})
+        given: Any = source
+        self._manager = given if hasattr(source, "recorded") else None
+        self._results = [] if self.folder or self._manager else list(given)
+        if not all(isinstance(result, Result) for result in self._results):
+            raise InputError("give a run's folder, a manager, or Result objects such as `manager.stream` yields")
+        self._tokenizer = self._manager.tokenizer if tokenizer is None and self._manager else tokenizer
+
+    def __iter__(self) -> Iterator[Result]:
+        if self.folder:
+            return read_results(self.folder)
+        return self._manager.recorded() if self._manager else iter(self._results)
+
+    def with_failures(self) -> Iterator[Result]:
+        """Also the prompts that a run refused, of which it keeps only the id and the cause."""
+        yield from self
+        for task_id, cause in read_failures(self.folder) if self.folder else ():
+            yield Result(-1, task_id, Task(""), [], InputError(cause))
+
+    @property
+    def template_options(self) -> Mapping[str, Any]:
+        return self._manager.preparer.template_options if self._manager else self.config.get("chat_template_kwargs", {})
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        if not isinstance(self._tokenizer, str | os.PathLike | None):
+            return self._tokenizer
+        name = self._tokenizer or self.config.get("backend_options", {}).get("tokenizer") or self.config.get("model")
+        if not name:
+            raise InputError("these results do not name their model, so give its tokenizer")
+        # This imports torch. But a plainer loader can split text differently, and the masks depend on the split.
+        from transformers import AutoTokenizer
+
+        revision = self.settings.get("model", {}).get("commit") or self.config.get("revision")
+        with loading(f"the tokenizer of {name} (--tokenizer names another)"):
+            return AutoTokenizer.from_pretrained(name, revision=revision if name == self.config.get("model") else None)
