@@ -10,7 +10,7 @@ import numpy as np
 from datasets import Features, Json, List, Value
 
 from rollout.outcomes import Outcome
-from rollout.prompts import _tools as tools_of
+from rollout.prompts import tools_of
 from rollout.runs.rows import Row
 from rollout.sources import ResultSource
 from rollout.types import NO_VERSION, Task, Trajectory
