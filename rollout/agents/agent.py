@@ -14,7 +14,7 @@ from typing import Any
 
 from rollout import recording
 from rollout.agents.chat import ChatFormat
-from rollout.agents.environments import Environment, ToolEnvironment, call
+from rollout.agents.environments import Environment, ToolEnvironment
 from rollout.agents.episode import CUT, Episode, Rules, observation_message
 from rollout.agents.planning import Plan, Thinking, Workflow, with_thinking
 from rollout.backends import Request
@@ -152,7 +152,7 @@ class Agent:
         """The manager's reward functions see each episode once, by its last fork. All forks get the same reward."""
         finals = [replace(forks[-1], reward=None) for forks in played if not forks[-1].error]
         if finals:
-            finals = await asyncio.wrap_future((await call(lambda: [self.manager.rewards.submit(task, finals)]))[0])
+            finals = await asyncio.wrap_future(self.manager.rewards.submit(task, finals))
         scores, group = {t.sample: t for t in finals}, []
         for forks in played:
             own, scored = forks[-1].reward, scores.get(forks[-1].sample, forks[-1])

@@ -12,6 +12,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+from rollout.cli import provenance
 from rollout.cli.config import Config
 from rollout.cli.serve_flags import KEY_VARIABLE
 from rollout.errors import InputError
@@ -37,6 +38,7 @@ def run(
     options = {"model_name": settings.model, "budget": settings.budget, "host": host, "port": port, **options}
     seconds = max(settings.save_seconds, 0.1) if "save_seconds" in settings.model_fields_set else _SAVE_SECONDS
     with ExitStack() as handlers, settings.run_writer(command="serve") as writer, settings.manager() as manager:
+        writer.record(provenance.loaded(manager, settings.model, settings.revision))
         samples: Counter[str] = Counter()
         for row in writer.saved_rows(["task_id", "sample"]):
             samples[row["task_id"]] = max(samples[row["task_id"]], row["sample"] + 1)
