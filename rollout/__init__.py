@@ -4,8 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from rollout.agents import Agent, Environment, Reply, Step, ToolEnvironment, Workflow
     from rollout.asynchronous import AsyncRollouts
     from rollout.constraints import (
+        Boxes,
         Choice,
         Constraint,
         FreeText,
@@ -28,62 +30,70 @@ if TYPE_CHECKING:
         RolloutError,
         TrieFullError,
     )
+    from rollout.evaluation import Evaluation, evaluate
+    from rollout.exports import Export
     from rollout.hashing import is_held_out
     from rollout.logits_processor import ReachabilityLogitsProcessor
     from rollout.manager import RolloutManager
+    from rollout.report import write_report
     from rollout.rewards import Rewards
     from rollout.runs import read_results, read_run, read_settings
+    from rollout.serving import Server
     from rollout.trie import TrajectoryTrie
     from rollout.types import Result, Source, Task, Trajectory, Turn
 
 __all__ = [
+    "Agent",
     "AsyncRollouts",
     "BackendError",
+    "Boxes",
     "BudgetError",
     "Choice",
     "Constraint",
     "ConstraintError",
+    "Environment",
+    "Evaluation",
+    "Export",
     "FreeText",
     "InputError",
     "JsonSchema",
     "ModelError",
     "ReachabilityLogitsProcessor",
     "Regex",
+    "Reply",
     "Result",
     "RewardError",
     "Rewards",
     "RolloutError",
     "RolloutManager",
     "Sequence",
+    "Server",
     "Source",
     "StateMachine",
+    "Step",
     "Task",
     "ThinkThenAnswer",
     "ToolCalls",
+    "ToolEnvironment",
     "Trajectory",
     "TrajectoryTrie",
     "TrieFullError",
     "Turn",
     "Until",
     "Vocabulary",
+    "Workflow",
+    "evaluate",
     "is_held_out",
     "read_results",
     "read_run",
     "read_settings",
+    "write_report",
 ]
 
 # The lightest first: a name loads no heavier library than it needs, and the command line starts at once.
 _MODULES = (
-    "errors",
-    "types",
-    "hashing",
-    "trie",
-    "constraints",
-    "rewards",
-    "runs",
-    "manager",
-    "asynchronous",
-    "logits_processor",
+    *("errors", "types", "hashing", "trie", "constraints", "rewards", "runs", "manager", "asynchronous", "agents"),
+    *("evaluation", "exports", "report", "logits_processor", "serving"),
 )
 
 

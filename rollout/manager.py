@@ -38,6 +38,7 @@ class RolloutManager:
     ) -> None:
         self.backend, self.tokenizer, self.vocabulary = backend, backend.tokenizer, backend.vocabulary
         self.trie = TrajectoryTrie() if trie is None else trie
+        self.trie.index_text(self.tokenizer, self.vocabulary)
         self.rewards = reward_funcs if isinstance(reward_funcs, Rewards) else Rewards(reward_funcs, reward_weights)
         self.preparer = Preparer(backend, chat_template_kwargs or {})
         self._lock = threading.Lock()

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from rollout.backends.embedded import cpu_kernels
+from rollout.backends.embedded.cpu import attention as cpu_attention
 from rollout.backends.embedded.slots import Slots
 
 NAME = "reach_rollout_tree"
@@ -154,7 +154,7 @@ class Step:
         query = query.to(value.dtype).contiguous()
         out = value.new_empty(*query.shape[:2], value.shape[2])
         if self._by_kernel:
-            cpu_kernels.attend(out, query, stores[0], stores[1], self._kernel_rows, scale, window, softcap)
+            cpu_attention.attend(out, query, stores[0], stores[1], self._kernel_rows, scale, window, softcap)
         for blocks in self._blocks:
             blocks.attend(out, query, stores, scale, window, softcap)
         return out

@@ -6,6 +6,7 @@ import copy
 import inspect
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from types import MethodType
 from typing import Any, TypeAlias
 
@@ -13,8 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rollout.backends.embedded import attention, cpu_kernels
+from rollout.backends.embedded import attention
 from rollout.backends.embedded.attention import KeyValues, Segment, Step
+from rollout.backends.embedded.cpu.arrays import DTYPES
+from rollout.backends.embedded.cpu.layers import accelerate
 from rollout.backends.embedded.sampler import Wanted
 from rollout.models import evaluating, head_logits, takes_trees
 
@@ -61,11 +64,14 @@ class _WantedHead(nn.Module):
 
     def __init__(self, head: Any) -> None:
         super().__init__()
-        self.head = head
+        self.head, self._narrowed = head, partial(head_logits, copy.copy(head))  # the copy gets no kernel
         self.wanted: list[tuple[Tensor, Tensor | None]] = []
 
     def forward(self, hidden: Tensor) -> Tensor:
-        parts = [head_logits(self.head, hidden[0, rows], columns) for rows, columns in self.wanted]
+        parts = [
+            self.head(hidden[0, rows]) if columns is None else self._narrowed(hidden[0, rows], columns)
+            for rows, columns in self.wanted
+        ]
         flat = [part.flatten() for part in parts] or [hidden.new_empty(0)]
         return (torch.cat(flat) if len(flat) > 1 else flat[0])[None, None]
 
@@ -78,7 +84,7 @@ class TreeRunner:
             raise UnsupportedError(f"Tree decoding is not verified for this {model.config.model_type} model")
         self._model, self._store = model, KeyValues(0)
         self._width, self._device = model.config.vocab_size, model.device
-        self.use_kernel = model.device.type == "cpu" and model.dtype in cpu_kernels.DTYPES
+        self.use_kernel = model.device.type == "cpu" and model.dtype in DTYPES
         self.bytes_per_token = self._probe()
 
     @contextmanager
@@ -89,6 +95,8 @@ class TreeRunner:
         base.set_attn_implementation(attention.NAME)
         self._head = _WantedHead(base.get_output_embeddings())
         base.set_output_embeddings(self._head)
+        if self.use_kernel:
+            accelerate(self._twin)
         self._store = KeyValues(slots)
         try:
             yield

@@ -35,6 +35,15 @@ def _all(value: int, width: int) -> Any:
     return ir.Constant(ir.VectorType(_INT, width), [value] * width)
 
 
+def round_to_bfloat16(builder: Any, floats: Any) -> Any:
+    """The nearest bfloat16, and the even one on a tie, in the low half of each 32-bit lane."""
+    width = floats.type.count
+    bits = builder.bitcast(floats, ir.VectorType(_INT, width))
+    odd = builder.and_(builder.lshr(bits, _all(16, width)), _all(1, width))
+    rounded = builder.lshr(builder.add(builder.add(bits, _all(0x7FFF, width)), odd), _all(16, width))
+    return builder.select(builder.fcmp_unordered("uno", floats, floats), _all(0x7FC0, width), rounded)
+
+
 @intrinsic
 def load(_: Any, array: Any, offset: Any, lanes: Any) -> Any:
     width = len(lanes)
@@ -55,15 +64,21 @@ def store(_: Any, array: Any, offset: Any, vector: Any) -> Any:
 
     def generate(context: Any, builder: Any, _: Any, args: Any) -> None:
         value = args[2]
-        if array.dtype != types.float32:  # round to the nearest bfloat16, and to the even one on a tie
-            bits = builder.bitcast(value, ir.VectorType(_INT, width))
-            odd = builder.and_(builder.lshr(bits, _all(16, width)), _all(1, width))
-            rounded = builder.lshr(builder.add(builder.add(bits, _all(0x7FFF, width)), odd), _all(16, width))
-            rounded = builder.select(builder.fcmp_unordered("uno", value, value), _all(0x7FC0, width), rounded)
-            value = builder.trunc(rounded, ir.VectorType(ir.IntType(16), width))
+        if array.dtype != types.float32:
+            value = builder.trunc(round_to_bfloat16(builder, value), ir.VectorType(ir.IntType(16), width))
         builder.store(value, _pointer(context, builder, array, args[0], args[1], width), align=2)
 
     return types.none(array, types.intp, vector), generate
+
+
+@intrinsic
+def rounded(_: Any, vector: Any) -> Any:
+    """As if stored in bfloat16 and loaded again."""
+
+    def generate(_context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.bitcast(builder.shl(round_to_bfloat16(builder, args[0]), _all(16, vector.width)), args[0].type)
+
+    return vector(vector), generate
 
 
 @intrinsic

@@ -1,19 +1,12 @@
 """Tree attention on a CPU, without padding, masks or gathered copies."""
 
-from typing import Any
-
-import numba
 import numpy as np
-import torch
 from numba import njit, prange
-from numpy.typing import NDArray
 from torch import Tensor
 
-from rollout.backends.embedded.simd import add, load, multiply, spread, store, total
+from rollout.backends.embedded.cpu.arrays import Array, as_array, count_workers
+from rollout.backends.embedded.cpu.simd import add, load, multiply, spread, store, total
 
-Array = NDArray[Any]
-
-DTYPES = (torch.float32, torch.bfloat16)
 _FAST = {"contract", "reassoc", "nsz"}  # not "nnan": a broken model must still show its NaNs
 
 
@@ -27,13 +20,7 @@ def attend(
     window: int,
     softcap: float,
 ) -> None:
-    arrays = [(t.view(torch.uint16) if t.dtype == torch.bfloat16 else t).numpy() for t in (out, query, keys, values)]
-    threads = torch.get_num_threads()
-    workers = min(threads, numba.config.NUMBA_NUM_THREADS)
-    if numba.get_num_threads() != workers:
-        numba.set_num_threads(workers)
-    if torch.get_num_threads() != threads:  # when numba starts, it resets the OpenMP pool that it shares with torch
-        torch.set_num_threads(threads)
+    arrays, workers = map(as_array, (out, query, keys, values)), count_workers()
     _attend(*arrays, *rows, scale, window, softcap, (0,) * keys.shape[2], (0,) * values.shape[2], workers)
 
 

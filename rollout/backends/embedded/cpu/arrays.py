@@ -1,0 +1,32 @@
+"""Hands torch's tensors and threads to numba."""
+
+from typing import Any
+
+import numba
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Array = NDArray[Any]
+
+DTYPES = (torch.float32, torch.bfloat16)
+
+
+def as_array(tensor: Tensor) -> Array:
+    """The same memory, with bfloat16 as uint16."""
+    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
+def as_tensor(bits: Array) -> Tensor:
+    return torch.from_numpy(bits).view(torch.bfloat16)
+
+
+def count_workers() -> int:
+    """Gives numba as many threads as torch has."""
+    threads = torch.get_num_threads()
+    workers = min(threads, numba.config.NUMBA_NUM_THREADS)
+    if numba.get_num_threads() != workers:
+        numba.set_num_threads(workers)
+    if torch.get_num_threads() != threads:  # when numba starts, it resets the OpenMP pool that it shares with torch
+        torch.set_num_threads(threads)
+    return workers

@@ -1,0 +1,189 @@
+"""Puts the bfloat16 kernels into a model's twin: whole layers of the Llama family, and any other linear layer.
+
+A stock layer takes some fifty torch calls, which at the sizes of decoding cost as much as its products. The kernels
+round where the stock layer does.
+"""
+
+from __future__ import annotations
+
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+from numba import njit, prange
+from torch import Tensor, nn
+
+from rollout.backends.embedded.cpu import products
+from rollout.backends.embedded.cpu.arrays import Array, as_array, as_tensor, count_workers
+from rollout.backends.embedded.cpu.products import LANES, new_packed, pack_block
+from rollout.backends.embedded.cpu.simd import add, load, multiply, rounded, spread, store, total
+
+_FAMILY = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
+_FUSED = {f"transformers.models.{kind}.modeling_{kind}.{name}DecoderLayer" for kind, name in _FAMILY.items()}
+_V = (0,) * LANES
+_NO_NORM = np.empty(0, np.uint16)
+
+
+def accelerate(twin: nn.Module) -> None:
+    if not products.AVAILABLE:
+        return
+    for module in twin.children():
+        if _can_fuse(module):
+            module.forward = _FusedLayer(module)
+        elif _is_plain_linear(module):
+            module.forward = partial(_linear, module)
+        else:
+            accelerate(module)
+
+
+def _is_plain(module: nn.Module) -> bool:
+    weights = module.parameters(recurse=False)
+    return not (module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)) and all(
+        type(w) is nn.Parameter and w.dtype == torch.bfloat16 and w.is_cpu and w.is_contiguous() for w in weights
+    )
+
+
+def _is_plain_linear(module: Any) -> bool:
+    shaped = type(module) is nn.Linear and not (module.in_features % 2 or module.out_features % products.ROWS)
+    return shaped and _is_plain(module)
+
+
+def _can_fuse(layer: Any) -> bool:
+    if f"{type(layer).__module__}.{type(layer).__name__}" not in _FUSED:
+        return False
+    stock = all(type(m).__module__.startswith(("transformers.", "torch.nn.")) and _is_plain(m) for m in layer.modules())
+    return (
+        stock
+        and all(_is_plain_linear(m) for name, m in layer.named_modules() if name.endswith("_proj"))
+        and not (layer.self_attn.head_dim % (2 * LANES) or any(n % LANES for n in layer.mlp.down_proj.weight.shape))
+        and not list(layer.mlp.act_fn.parameters())
+    )
+
+
+@cache
+def _zeros(count: int) -> Array:
+    return np.zeros(count, np.uint16)
+
+
+def _operands(linear: Any) -> tuple[Array, Array]:
+    bias = _zeros(linear.out_features) if linear.bias is None else as_array(linear.bias.detach())
+    return as_array(linear.weight.detach()).view(np.uint32), bias
+
+
+def _linear(module: Any, inputs: Tensor) -> Tensor:
+    if inputs.dtype != torch.bfloat16 or not inputs.numel():
+        return nn.Linear.forward(module, inputs)
+    rows, workers = as_array(inputs.reshape(-1, inputs.shape[-1]).contiguous()), count_workers()
+    out = products.multiply(products.pack(rows.view(np.uint32)), *_operands(module), workers)
+    return as_tensor(out[: len(rows)]).view(*inputs.shape[:-1], -1)
+
+
+@cache
+def _activation_table(name: str) -> Array:
+    """The activation of every bfloat16 value, as torch computes it."""
+    from transformers.activations import ACT2FN
+
+    return as_array(ACT2FN[name](as_tensor(np.arange(1 << 16, dtype=np.uint16))))
+
+
+class _FusedLayer:
+    """It holds views of the weights, so it follows changes in place."""
+
+    def __init__(self, layer: Any) -> None:
+        attention, mlp = layer.self_attn, layer.mlp
+        self._query_key_value = [_operands(getattr(attention, f"{name}_proj")) for name in "qkv"]
+        self._output, self._gate, self._up, self._down = map(
+            _operands, (attention.o_proj, mlp.gate_proj, mlp.up_proj, mlp.down_proj)
+        )
+        norms = [layer.input_layernorm, layer.post_attention_layernorm]
+        norms += [getattr(attention, name, None) for name in ("q_norm", "k_norm")]
+        self._norms = [(as_array(n.weight.detach()), n.variance_epsilon) if n else (_NO_NORM, 0.0) for n in norms]
+        self._table, self._width, self._scale = (
+            _activation_table(mlp.config.hidden_act),
+            attention.head_dim,
+            attention.scaling,
+        )
+        fixed = attention.config.sliding_window if attention.config.model_type == "mistral" else None
+        self._window = getattr(attention, "sliding_window", fixed) or 0
+
+    def __call__(self, hidden: Tensor, *, position_embeddings: Any, tree_step: Any, **_: Any) -> Tensor:
+        stream, workers = as_array(hidden[0].contiguous()), count_workers()
+        count, (cos, sin) = len(stream), (as_array(part[0].contiguous()) for part in position_embeddings)
+
+        def times(packed: Array, operands: tuple[Array, Array]) -> Array:
+            return products.multiply(packed, *operands, workers)[:count]
+
+        packed = _normalise(stream, *self._norms[0])
+        query, key, value = (times(packed, operands) for operands in self._query_key_value)
+        _rotate(query, cos, sin, *self._norms[2])
+        _rotate(key, cos, sin, *self._norms[3])
+        heads = (as_tensor(part.reshape(count, -1, self._width)) for part in (query, key, value))
+        mixed = as_array(tree_step.attend(*heads, self._scale, self._window, 0.0)).reshape(count, -1)
+        stream = _add_to(times(products.pack(mixed.view(np.uint32)), self._output), stream)
+        packed = _normalise(stream, *self._norms[1])
+        packed = _gate(times(packed, self._gate), times(packed, self._up), self._table)
+        return as_tensor(_add_to(times(packed, self._down), stream)[None])
+
+
+@njit(cache=True, nogil=True)
+def _add_to(target: Array, values: Array) -> Array:
+    for at in range(0, target.size, LANES):
+        store(target, at, add(load(target, at, _V), load(values, at, _V)))
+    return target
+
+
+@njit(cache=True, nogil=True, error_model="numpy")
+def _rms_norm(out: Array, values: Array, start: int, weight: Array, epsilon: float) -> None:
+    """Of as many values as there are weights, from `start` on, into the same place of `out`."""
+    squares = spread(0, _V)
+    for at in range(start, start + len(weight), LANES):
+        squares = add(squares, multiply(load(values, at, _V), load(values, at, _V)))
+    factor = spread(1 / np.sqrt(total(squares) / len(weight) + epsilon), _V)
+    for at in range(0, len(weight), LANES):
+        store(out, start + at, multiply(rounded(multiply(load(values, start + at, _V), factor)), load(weight, at, _V)))
+
+
+@njit(cache=True, parallel=True, nogil=True)
+def _normalise(stream: Array, weight: Array, epsilon: float) -> Array:
+    count, width = stream.shape
+    normed, packed = np.empty_like(stream), new_packed(count, width // 2)
+    pairs = normed.view(np.uint32)
+    for block in prange(len(packed)):
+        first = np.intp(block) * LANES
+        for token in range(first, min(first + LANES, count)):
+            _rms_norm(normed, stream, token * width, weight, epsilon)
+        pack_block(packed, pairs, np.intp(block))
+    return packed
+
+
+@njit(cache=True, nogil=True)
+def _rotate(heads: Array, cos: Array, sin: Array, weight: Array, epsilon: float) -> None:
+    """In place, after each head's norm if there is a `weight`."""
+    width, half, minus = cos.shape[1], cos.shape[1] // 2, spread(-1, _V)
+    for token in range(len(heads)):
+        for start in range(token * heads.shape[1], (token + 1) * heads.shape[1], width):
+            if len(weight):
+                _rms_norm(heads, heads, start, weight, epsilon)
+            for at in range(0, half, LANES):
+                low, high, angle = load(heads, start + at, _V), load(heads, start + half + at, _V), token * width + at
+                turned = rounded(multiply(multiply(high, minus), load(sin, angle, _V)))
+                store(heads, start + at, add(rounded(multiply(low, load(cos, angle, _V))), turned))
+                turned = rounded(multiply(low, load(sin, angle + half, _V)))
+                store(heads, start + half + at, add(rounded(multiply(high, load(cos, angle + half, _V))), turned))
+
+
+@njit(cache=True, parallel=True, nogil=True)
+def _gate(gates: Array, values: Array, table: Array) -> Array:
+    count, width = gates.shape
+    packed, pairs, flat = new_packed(count, width // 2), gates.view(np.uint32), gates.reshape(-1)
+    for block in prange(len(packed)):
+        first = np.intp(block) * LANES
+        start, stop = first * width, min(first + LANES, count) * width
+        part = flat[start:stop]
+        for at in range(len(part)):
+            part[at] = table[part[at]]
+        for at in range(start, stop, LANES):
+            store(flat, at, multiply(load(flat, at, _V), load(values, at, _V)))
+        pack_block(packed, pairs, np.intp(block))
+    return packed
