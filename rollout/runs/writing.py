@@ -63,7 +63,8 @@ class RunWriter:
             raise InputError(f"{self.folder} has format version {version}, so this release cannot add to it")
         self._shards = shards_of(self.folder, earlier)
         self._groups = 1 + max((row["group"] for row in rows_of(self._shards[-1:], ["group"])), default=-1)
-        self._settings = {"format_version": FORMAT_VERSION, "complete": False} | (earlier if self._shards else {})
+        self._settings: dict[str, Any] = {"format_version": FORMAT_VERSION, "complete": False}
+        self._settings |= earlier if self._shards else {}
         for draft in self.folder.glob(DRAFTS):
             draft.unlink()
 
