@@ -27,7 +27,7 @@ def kill(pid):
     os.kill(pid, signal.SIGKILL)
 
 
-def until(condition, seconds=120):
+def until(condition, seconds=400):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline

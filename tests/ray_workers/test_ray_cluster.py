@@ -10,7 +10,8 @@ import pytest
 import ray
 import torch
 from contract import assert_true_logprobs
-from ray_support import all_serving, kill, pids, tasks, until
+from ray.cluster_utils import Cluster
+from ray_support import all_serving, inside, kill, pids, tasks, until
 from support import tiny_model
 
 from rollout import Regex, RolloutManager
@@ -64,6 +65,24 @@ def test_a_bad_option_is_refused_before_ray_starts(option):
     with pytest.raises(InputError, match=next(iter(option))):
         RolloutManager.from_pretrained("any", "ray", **option)
     assert not ray.is_initialized()
+
+
+def test_it_joins_a_cluster_by_address_gives_each_worker_a_gpu_and_leaves_it_running(model_folder, tokenizer):
+    """Two Ray nodes on this machine, whose GPUs exist only in Ray's accounts."""
+    node = {"num_cpus": 2, "num_gpus": 1, "object_store_memory": 2**27}
+    nodes = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
+    try:
+        nodes.add_node(**node)
+        with RolloutManager.from_pretrained(model_folder, "ray", address=nodes.address, cpus_per_worker=2) as manager:
+            assert inside(manager, lambda _: (len(ray.get_gpu_ids()), torch.get_num_threads())) == [(1, 2)] * 2
+            assert len(set(inside(manager, lambda _: ray.get_runtime_context().get_node_id()))) == 2
+            manager.update_weights((new := tiny_model(tokenizer, seed=1)).state_dict())
+            for (trajectory,) in manager.generate(SHORT):
+                assert_true_logprobs(trajectory, {1: new}, tokenizer)
+        assert not ray.is_initialized()
+        assert nodes.remaining_processes_alive()
+    finally:
+        nodes.shutdown()
 
 
 class TestOnTheUsersRay:

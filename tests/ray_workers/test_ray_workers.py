@@ -62,6 +62,7 @@ def test_the_private_ray_listens_only_on_loopback_and_has_no_process_that_report
     assert listening
     assert set(listening) <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
     assert not [p for p in processes if any(part.endswith("dashboard.py") for part in p.cmdline())]
+    assert {psutil.Process(pid).nice() for pid in pids(manager)} == {psutil.Process().nice()}
     assert inside(manager, lambda _: (os.environ["HOME"], torch.get_num_threads())) == 2 * [
         (os.environ["HOME"], max(1, torch.get_num_threads() // 2))
     ]
@@ -127,6 +128,18 @@ def test_weights_of_any_layout_and_dtype_arrive_and_are_not_shared_with_the_call
         value.zero_()
     for (trajectory,) in manager.generate(tasks(4, Regex("[a-z]{9}"), 12)):
         assert_true_logprobs(trajectory, models, tokenizer)
+
+
+def test_old_weights_leave_the_object_store(manager, models):
+    def references(_=None):
+        return len(ray._private.worker.global_worker.core_worker.get_all_reference_counts())
+
+    update(manager, models)
+    before, model = references() + sum(inside(manager, references)), models[manager.version]
+    for _ in range(40):
+        models[manager.update_weights(model.state_dict())] = model
+        manager.generate(TASKS[-1:])
+    until(lambda: references() + sum(inside(manager, references)) <= before + 2, 20)
 
 
 def test_groups_spread_episodes_stay_and_cancelling_stops_the_work(manager):

@@ -65,4 +65,9 @@ def _start_private() -> None:
         # Without a dashboard, this process only serves usage reports. It asks cloud metadata even if they are off.
         patch("ray._private.node.Node.start_api_server"),
     ):
-        ray.init(LOCAL, include_dashboard=False, resources={"TPU": 0})  # finding TPUs asks cloud metadata too
+        ray.init(
+            LOCAL,
+            include_dashboard=False,
+            resources={"TPU": 0},  # finding TPUs asks cloud metadata too
+            _system_config={"worker_niceness": 0},  # at Ray's 15, a busy trainer starves the workers
+        )

@@ -14,7 +14,7 @@ import torch
 from rollout.backends import Request, Sample, load_backend
 from rollout.backends.loop import SamplingLoop
 from rollout.backends.ray.shipping import PackedTensor, unpack_model
-from rollout.errors import ModelError
+from rollout.errors import InputError, ModelError
 from rollout.types import Sampling
 
 
@@ -65,8 +65,13 @@ class Worker:
         backend, vocabulary = self._backend, self._backend.vocabulary
         return Description(backend.tokenizer, vocabulary.end_token_ids, vocabulary.size, backend.length_limit)
 
-    async def check_sampling(self, sampling: Sampling) -> None:
-        self._backend.check_sampling(sampling)
+    async def check_sampling(self, sampling: Sampling) -> InputError | None:
+        """The driver reads only one worker's answer, and Ray would log the others' if they were raised."""
+        try:
+            self._backend.check_sampling(sampling)
+        except InputError as error:
+            return error
+        return None
 
     async def sample(self, request: Request) -> list[Sample]:
         self._backend.check_sampling(request.sampling)  # all workers may have been down when the driver asked
