@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from rollout.errors import InputError, loading
-from rollout.runs import read_failures, read_results, read_settings
+from rollout.runs import read_failures, read_results, read_rows, read_settings
 from rollout.types import Result, Task
 
 if TYPE_CHECKING:
@@ -34,7 +36,7 @@ class ResultSource:
 
     def __iter__(self) -> Iterator[Result]:
         if self.folder:
-            return read_results(self.folder)
+            return _by_task(self.folder) if self.settings.get("command") == "serve" else read_results(self.folder)
         return self._manager.recorded() if self._manager else iter(self._results)
 
     def with_failures(self) -> Iterator[Result]:
@@ -60,3 +62,15 @@ class ResultSource:
         revision = self.settings.get("model", {}).get("commit") or self.config.get("revision")
         with loading(f"the tokenizer of {name} (--tokenizer names another)"):
             return AutoTokenizer.from_pretrained(name, revision=revision if name == self.config.get("model") else None)
+
+
+def _by_task(folder: Path) -> Iterator[Result]:
+    """A server saves each episode as it ends. Here a task's episodes are held until its last, and make one group."""
+    awaited = Counter(row["task_id"] for row in read_rows(folder, ["task_id"]))
+    held: dict[str, Result] = {}
+    for result in read_results(folder):
+        if result.task_id in awaited:  # else it was saved after the count
+            held.setdefault(result.task_id, replace(result, group=[])).group.extend(result.group)
+            if len(held[result.task_id].group) >= awaited[result.task_id]:
+                del awaited[result.task_id]
+                yield held.pop(result.task_id)

@@ -9,12 +9,16 @@ import huggingface_hub
 import numpy as np
 import pytest
 import torch
+from episodes import STRIPS_THINKING, call_text, saying, scripted, with_template
 from made_up import CHAT, episode, group, saved
 from support import PERSON, tiny_model
 
 from rollout import JsonSchema, Regex, RolloutManager, Task, ToolCalls
+from rollout.agents import Agent, ToolEnvironment
 from rollout.cli import main
 from rollout.exports import Export, writers
+from rollout.report import write_report
+from rollout.runs import RunWriter
 
 TOOL = {"type": "function", "function": {"name": "age", "parameters": PERSON}}
 CALLED = [
@@ -122,7 +126,8 @@ def test_mixed_prompts_become_the_text_that_the_model_saw(model, tokenizer, tmp_
     assert len(rows) == 3
     for row in rows:
         t = trajectories[row["task_id"], row["sample"]]
-        assert (tokenizer.encode(row["prompt"]), row["completion"]) == (t.token_ids[: t.prompt_length].tolist(), t.text)
+        assert tokenizer.encode(row["prompt"]) == t.token_ids[: t.prompt_length].tolist()
+        assert row["completion"] == t.text + "<|done|>" * int(t.task_id != "word" and t.token_ids[-1] != 0)
 
 
 def test_only_the_models_turns_of_an_episode_train(tokenizer):
@@ -140,12 +145,46 @@ def test_only_the_models_turns_of_an_episode_train(tokenizer):
     ]
     bare = replace(result, group=[replace(first, info={})])
     (whole,), (_, last) = (Export([bare], "sft", text_only=x, tokenizer=tokenizer).dataset() for x in (False, True))
-    assert whole["prompt"] + whole["completion"] == last["prompt"] + "two" == tokenizer.decode(first.token_ids[:-1])
+    assert whole["prompt"] + whole["completion"] == last["prompt"] + "two<|done|>" == tokenizer.decode(first.token_ids)
 
     pairs = Export([result], "preference")
     assert (len(pairs.dataset()), pairs.left_out) == (0, {"of several turns": 2})
     early_cut = replace(first, turns=(replace(first.turns[0], finish_reason="budget"), first.turns[1]))
     assert not len(Export([replace(result, group=[early_cut, second])], "sft").dataset())
+
+
+def add(a: int, b: int) -> int:
+    """Adds."""
+    return a + b
+
+
+def test_real_episodes_train_each_sampled_token_once(tokenizer, tmp_path):
+    tokenizer = with_template(tokenizer, STRIPS_THINKING)
+    lines = ["hm</think>" + call_text("add", '{"a": 1, "b": 2}'), "so</think>3"]
+    manager = scripted(
+        tokenizer, saying(tokenizer, lambda prompt: lines["<tool_response>" in prompt or "tool\n3" in prompt])
+    )
+    Agent(manager, ToolEnvironment([add]), thinking={"delimiter": "</think>"}).generate(
+        [Task("go", budget=900)], seed=0
+    )
+    rows = Export(manager, "sft").dataset()
+    trained = [tokenizer.decode([label for label in row["labels"] if label >= 0]) for row in rows]
+    assert trained == [line + "<|done|>" for line in lines]  # the template rewrote the first turn, so there are two
+    write_report(manager, tmp_path / "a.html")
+    assert "1 groups · 1 samples" in (tmp_path / "a.html").read_text()
+
+
+def test_a_servers_episodes_of_one_task_make_a_group(tokenizer, tmp_path):
+    with RunWriter(tmp_path / "run", {"command": "serve"}) as writer:
+        for task_id, sample, reward in (("a", 0, 0), ("b", 0, 1), ("a", 1, 1), ("b", 1, 0), ("a", 2, 0.5)):
+            t = replace(episode(tokenizer, [str(sample)], reward), task_id=task_id, sample=sample)
+            t.info["tools"] = [TOOL]
+            writer.add(replace(group(tokenizer, [], task_id=task_id), group=[t]))
+    pairs = Export(tmp_path / "run", "preference", tokenizer=tokenizer).dataset()
+    assert [(row["task_id"], row["chosen"], row["rejected"]) for row in pairs] == [
+        ("b", "0<|done|>", "1<|done|>"),
+        ("a", "1<|done|>", "0<|done|>"),
+    ]
 
 
 @pytest.mark.parametrize(

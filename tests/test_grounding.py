@@ -61,7 +61,8 @@ def test_the_budget_masks_no_box_that_fits(smol):
     automaton, rng = Boxes(["cat"], min_boxes=1).compile(smol), random.Random(0)
     for _ in range(100):
         xs, ys = (sorted(rng.sample([0, 8, 9, 10, 98, 99, 100, 998, 999, 1000], 2)) for _ in "xy")
-        ids = [*smol.encode(answer(("cat", xs[0], ys[0], xs[1], ys[1]))), smol.eos_token_id]
+        boxes = [("cat", xs[0], ys[0], xs[1], ys[1])] * rng.randrange(1, 4)
+        ids = [*smol.encode(answer(*boxes)), smol.eos_token_id]
         assert automaton.replay(ids, len(ids)).done
 
 

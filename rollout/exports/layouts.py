@@ -67,6 +67,8 @@ class Layout:
         row: Row = {"task_id": chosen.trajectories[0].task_id}
         for name, sample in (("chosen", chosen), ("rejected", rejected)):
             (t,) = sample.trajectories
+            if self._chat and self._token_ids and _uses_tools(t):
+                raise NotChatError  # an episode shows what a template omits of tools, and DPOTrainer would not
             row["prompt"], row[name] = self._split(task, t, range(1))
             row |= {f"{name}_sample": t.sample, f"{name}_reward": sample.reward} | self._template_columns(t)
             if self._token_ids:
@@ -90,12 +92,12 @@ class Layout:
             if len(own) < len(spans):
                 raise NotChatError
             return messages[: own[turns[0]]], messages[own[turns[0]] : own[turns[-1]] + 1]
+        if isinstance(task.prompt, str) and not t.turns:
+            return task.prompt, t.text
         start, stop = spans[turns[0]].start, spans[turns[-1]].stop
-        prompt = task.prompt if isinstance(task.prompt, str) and not t.turns else self._decode(t.token_ids[:start])
-        if turns[0] == len(spans) - 1:
-            return prompt, t.text
-        before = self._decode(t.token_ids[:start])  # decoded alone, a SentencePiece answer would lose its first space
-        return prompt, self._decode(t.token_ids[: stop - 1])[len(before) :]
+        stop -= int(t.token_ids[stop - 1] == self._source.tokenizer.eos_token_id)  # TRL adds that one, but no other
+        prompt = self._decode(t.token_ids[:start])  # decoded alone, a SentencePiece answer would lose its first space
+        return prompt, self._decode(t.token_ids[:stop])[len(prompt) :]
 
     def _messages(self, task: Task, t: Trajectory) -> list[Any]:
         if "messages" in t.info:
@@ -107,3 +109,10 @@ class Layout:
 
     def _decode(self, ids: Any) -> str:
         return self._source.tokenizer.decode(ids.tolist(), clean_up_tokenization_spaces=False)
+
+
+def _uses_tools(t: Trajectory) -> bool:
+    messages = t.info.get("messages", ())
+    return bool(t.info.get("tools")) or any(
+        message["role"] == "tool" or "tool_calls" in message for message in messages
+    )
