@@ -7,7 +7,7 @@ from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from rollout.outcomes import outcomes
 from rollout.types import Result, Task, is_count
 
 if TYPE_CHECKING:
+    from rollout.agents import Agent
     from rollout.manager import RolloutManager
 
 CONFIDENCE = 0.95
@@ -57,7 +58,7 @@ class Evaluation:
 
 
 def evaluate(
-    manager: RolloutManager,
+    manager: RolloutManager | Agent,
     tasks: Iterable[Task],
     group_size: int = 1,
     seed: int | None = 0,
@@ -66,19 +67,20 @@ def evaluate(
     pass_reward: float = 1.0,
     **sampling: Any,
 ) -> Evaluation:
-    """Samples and scores the tasks, and leaves the weights and the trie as they were.
+    """Samples and scores the tasks, as episodes if given an agent, and leaves the weights and the trie as they were.
 
     A sample passes with a reward of at least `pass_reward`. `sampling` is temperature, top_k and top_p.
     """
     tally = Tally(k, pass_reward, group_size)
-    detections = Detections(manager.vocabulary)
+    owner: Any = getattr(manager, "manager", manager)
+    detections = Detections(owner.vocabulary)
     with closing(manager.stream(tasks, group_size, seed, record=False, **sampling)) as results:
         for result in results:
-            tally.add(result)
             try:
                 detections.add(result)
-            except InputError as error:
-                raise InputError(f"task {result.task_id}: {error}") from None
+            except InputError as error:  # its true boxes or its frame are wrong, and so may its reward be
+                result = replace(result, group=[], error=error)
+            tally.add(result)
     return tally.evaluation(detections.metrics())
 
 

@@ -10,6 +10,7 @@ from made_up import episode, group
 from scipy import stats
 
 from rollout import InputError, Regex, RolloutManager, Task, is_held_out
+from rollout.agents import Agent, ToolEnvironment
 from rollout.cli import main
 from rollout.evaluation import Tally, evaluate
 
@@ -94,6 +95,18 @@ def test_evaluate_scores_what_generate_samples_and_changes_nothing(model, tokeni
     assert all(torch.equal(value, weights[name]) for name, value in model.state_dict().items())
     with pytest.raises(InputError, match="pass@5"):
         evaluate(manager, tasks, 4, k=[5])
+
+
+def test_an_agent_is_evaluated_by_its_episodes(model, tokenizer):
+    def ping() -> str:
+        """Answers."""
+        return "pong"
+
+    manager = RolloutManager.from_pretrained(
+        model, tokenizer=tokenizer, reward_funcs=lambda prompts, **_: [1] * len(prompts)
+    )
+    found = evaluate(Agent(manager, ToolEnvironment([ping])), [Task("a", Regex("[0-9]"), 90)], 2)
+    assert (found.samples, found.reward, len(manager.trie)) == (2, 1, 0)
 
 
 def test_the_command_scores_the_held_out_prompts(model_folder, tmp_path, monkeypatch, capsys):

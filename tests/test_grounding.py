@@ -174,8 +174,9 @@ def test_evaluate_reports_detection(model, tokenizer):
     found = evaluate(manager, tasks, 2)
     assert (found.reward, found.failed_rewards) == (pytest.approx(0.625), 0)
     assert found.detection == pytest.approx({"precision": 0.5, "recall": 0.5, "mAP50": 51 / 101, "mAP50-95": 51 / 101})
-    with pytest.raises(InputError, match="task 0: its constraint's frame"):
-        evaluate(manager, [replace(tasks[0], columns=tasks[0].columns | {"frame": None})])
+    found = evaluate(manager, [replace(tasks[1], columns=tasks[1].columns | {"frame": None}), tasks[0]])
+    assert (found.refused_prompts, found.reward, found.detection["recall"]) == (1, 1, 1)
+    assert "its constraint's frame" in found.causes["0"]
 
 
 @pytest.mark.parametrize(("likelier", "expected"), [(0, 1), (1, 0.5)])
