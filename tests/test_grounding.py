@@ -2,6 +2,7 @@ import json
 import random
 from dataclasses import replace
 from itertools import permutations, product
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,7 +11,8 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from support import walked_text
 
-from rollout import Constraint, ConstraintError, InputError, RolloutManager, Task, ThinkThenAnswer
+from rollout import Constraint, ConstraintError, InputError, RolloutManager, Task, ThinkThenAnswer, read_run
+from rollout.cli import main
 from rollout.evaluation import evaluate
 from rollout.grounding import Box, Boxes, iou_reward, read_boxes
 from rollout.grounding.metrics import Detections, Image, detection_metrics
@@ -177,6 +179,18 @@ def test_evaluate_reports_detection(model, tokenizer):
     found = evaluate(manager, [replace(tasks[1], columns=tasks[1].columns | {"frame": None}), tasks[0]])
     assert (found.refused_prompts, found.reward, found.detection["recall"]) == (1, 1, 1)
     assert "its constraint's frame" in found.causes["0"]
+
+
+def test_the_commands_ground_the_rows_of_a_csv_file(model_folder, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("p.csv").write_text('prompt,width,height,boxes\na,64,48,"[{""label"": ""cat"", ""box"": [0, 0, 32, 48]}]"\n')
+    Path("c.yaml").write_text(
+        "constraint: {type: boxes, labels: [cat], min_boxes: 1}\nrewards: [rollout.grounding:iou_reward]\n"
+        f"prompts: p.csv\nbudget: 80\ngroup_size: 4\noutput: run\nmodel: {model_folder}"
+    )
+    assert (main(["generate", "c.yaml"]), main(["report", "run"]), main(["evaluate", "c.yaml"])) == (0, 0, 0)
+    assert "mAP50-95" in capsys.readouterr().out
+    assert [0 <= t.reward <= 1 for t in read_run("run")] == [True] * 4
 
 
 @pytest.mark.parametrize(("likelier", "expected"), [(0, 1), (1, 0.5)])

@@ -129,6 +129,8 @@ def test_the_page_in_chromium(tokenizer, model_folder, tmp_path):
         assert list(map("".join, answers)) == [MARKUP + "<|done|>", "a␀↵\n<|done|>"]
 
         assert shown() == [MARKUP, "low", "none"]
+        page.locator(".group > summary").last.click()
+        page.locator(".group").last.get_by_text("#0", exact=True).wait_for()
         page.get_by_label("Order").select_option("lowest reward")
         assert shown() == ["low", MARKUP, "none"]
         page.get_by_label("Find").fill("YES yes")  # across a branch of the tree

@@ -2,6 +2,14 @@ const list = document.getElementById("groups");
 if (list) {
   const groups = [...list.children];
 
+  // A browser keeps <noscript> as unparsed text, so a tree costs next to nothing until it is needed.
+  const unpack = (group) => {
+    const packed = group.querySelector("noscript");
+    if (packed) packed.outerHTML = packed.textContent;
+  };
+  for (const group of groups) group.addEventListener("toggle", () => unpack(group));
+  unpack(groups[0]);
+
   // The texts of a group's answers, each from the root of its tree to a leaf.
   const answers = (line, before) => {
     const text = before + [...line.querySelectorAll("span")].map((token) => token.textContent).join("");
@@ -11,6 +19,7 @@ if (list) {
   const texts = new Map();
   const textOf = (group) => {
     if (!texts.has(group)) {
+      unpack(group);
       const about = [...group.querySelectorAll(".id, .tree > details .line")].map((part) => part.textContent);
       texts.set(group, [...about, ...answers(group.querySelector(".tree > .line"), "")].join("\0").toLowerCase());
     }
