@@ -13,12 +13,12 @@ import string
 
 import ray
 import torch
-from rollout.evaluation import evaluate
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from rollout import Regex, RolloutManager, Task
 from rollout.backends.ray.cluster import connected
+from rollout.evaluation import evaluate
 from rollout.hashing import is_held_out
 from trainer_hooks import WeightMerger, group_advantages, policy_logprobs, sync_weights
 

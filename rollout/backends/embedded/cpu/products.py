@@ -14,7 +14,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from rollout.backends.embedded.cpu.arrays import Array
-from rollout.backends.embedded.cpu.simd import round_to_bfloat16
+from rollout.backends.embedded.cpu.simd import prefetch_line, round_to_bfloat16, shuffle
 
 LANES, ROWS = 16, 8  # a tile is up to three times 16 tokens by 8 rows of the weights, in 24 registers
 _PANEL_BYTES = 400_000  # of packed input at a time, which stay in a core's own cache
@@ -26,10 +26,6 @@ _INT, _LONG = ir.IntType(32), ir.IntType(64)
 _FLOATS, _INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(_INT, LANES)
 
 
-def _shuffle(builder: Any, left: Any, right: Any, order: Any) -> Any:
-    return builder.shuffle_vector(left, right, ir.Constant(ir.VectorType(_INT, len(order)), list(order)))
-
-
 @intrinsic
 def _tile(_: Any, out: Any, packed: Any, weight: Any, bias: Any, block: Any, row: Any, blocks: Any) -> Any:
     """Computes `len(blocks)` blocks of tokens from `block` on, for the rows from `row` on."""
@@ -39,16 +35,13 @@ def _tile(_: Any, out: Any, packed: Any, weight: Any, bias: Any, block: Any, row
         block, row, depth = args[4], args[5], builder.extract_value(weight.shape, 1)
         kind = ir.FunctionType(_FLOATS, [_FLOATS, _INTS, _INTS])
         dot = cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.avx512bf16.dpbf16ps.512")
-        bytes_ = ir.IntType(8).as_pointer()
-        kind = ir.FunctionType(ir.VoidType(), [bytes_, _INT, _INT, _INT])
-        prefetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
 
         def line(array: Any, first: Any, offset: int, length: Any) -> Any:
             return builder.gep(array.data, [builder.mul(builder.add(first, _LONG(offset)), length)])
 
         def spread(value: Any) -> Any:
             one = builder.insert_element(ir.Constant(_INTS, None), value, _INT(0))
-            return _shuffle(builder, one, one, [0] * LANES)
+            return shuffle(builder, one, one, [0] * LANES)
 
         inputs = [line(packed, block, b, builder.mul(depth, _LONG(LANES))) for b in range(len(blocks))]
         rows, following = [line(weight, row, r, depth) for r in range(ROWS)], line(weight, row, ROWS, depth)
@@ -56,8 +49,7 @@ def _tile(_: Any, out: Any, packed: Any, weight: Any, bias: Any, block: Any, row
         starts = [builder.bitcast(spread(builder.shl(bits, _INT(16))), _FLOATS) for bits in biases]
         sums = [[cgutils.alloca_once_value(builder, start) for start in starts] for _ in inputs]
         with cgutils.for_range(builder, depth) as loop:
-            ahead = builder.gep(following, [builder.mul(loop.index, _LONG(ROWS))])
-            builder.call(prefetch, [builder.bitcast(ahead, bytes_), _INT(0), _INT(2), _INT(1)])
+            prefetch_line(builder, builder.gep(following, [builder.mul(loop.index, _LONG(ROWS))]))
             tokens = [
                 builder.load(builder.gep(builder.bitcast(first, _INTS.as_pointer()), [loop.index]), align=4)
                 for first in inputs
@@ -71,12 +63,12 @@ def _tile(_: Any, out: Any, packed: Any, weight: Any, bias: Any, block: Any, row
         for b, column in enumerate(sums):
             bits = [round_to_bfloat16(builder, builder.load(total)) for total in column]
             pairs = [builder.or_(bits[r], builder.shl(bits[r + 1], _INTS([16] * LANES))) for r in range(0, ROWS, 2)]
-            low, high = (_shuffle(builder, *half, range(2 * LANES)) for half in (pairs[:2], pairs[2:]))
-            by_token = _shuffle(builder, low, high, [t + LANES * p for t in range(LANES) for p in range(4)])
+            low, high = (shuffle(builder, *half, range(2 * LANES)) for half in (pairs[:2], pairs[2:]))
+            by_token = shuffle(builder, low, high, [t + LANES * p for t in range(LANES) for p in range(4)])
             for t in range(LANES):
                 first = line(out, builder.mul(block, _LONG(LANES)), b * LANES + t, width)
                 target = builder.bitcast(builder.gep(first, [builder.lshr(row, _LONG(1))]), quad.as_pointer())
-                builder.store(_shuffle(builder, by_token, by_token, range(4 * t, 4 * t + 4)), target, align=4)
+                builder.store(shuffle(builder, by_token, by_token, range(4 * t, 4 * t + 4)), target, align=4)
 
     return types.none(out, packed, weight, bias, types.intp, types.intp, blocks), generate
 

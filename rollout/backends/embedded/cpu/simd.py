@@ -4,6 +4,8 @@ A vector's width is the length of a tuple, because that is known when a function
 or bfloat16 as uint16, and are indexed as if flat.
 """
 
+from collections.abc import Sequence
+from functools import partial, reduce
 from typing import Any
 
 from llvmlite import ir
@@ -33,6 +35,17 @@ def _pointer(context: Any, builder: Any, kind: Any, array: Any, offset: Any, wid
 
 def _all(value: int, width: int) -> Any:
     return ir.Constant(ir.VectorType(_INT, width), [value] * width)
+
+
+def shuffle(builder: Any, left: Any, right: Any, order: Sequence[int]) -> Any:
+    return builder.shuffle_vector(left, right, ir.Constant(ir.VectorType(_INT, len(order)), list(order)))
+
+
+def prefetch_line(builder: Any, pointer: Any) -> None:
+    byte = ir.IntType(8).as_pointer()
+    kind = ir.FunctionType(ir.VoidType(), [byte, _INT, _INT, _INT])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(function, [builder.bitcast(pointer, byte), _INT(0), _INT(2), _INT(1)])  # data, to read, into L2
 
 
 def round_to_bfloat16(builder: Any, floats: Any) -> Any:
@@ -106,7 +119,45 @@ def add(_: Any, left: Any, right: Any) -> Any:
 def total(_: Any, vector: Any) -> Any:
     def generate(_context: Any, builder: Any, _: Any, args: Any) -> Any:
         kind = ir.FunctionType(_FLOAT, [_FLOAT, args[0].type])
-        reduce = cgutils.get_or_insert_function(builder.module, kind, f"llvm.vector.reduce.fadd.v{vector.width}f32")
-        return builder.call(reduce, [_FLOAT(-0.0), args[0]], fastmath=["reassoc", "contract"])
+        add_up = cgutils.get_or_insert_function(builder.module, kind, f"llvm.vector.reduce.fadd.v{vector.width}f32")
+        return builder.call(add_up, [_FLOAT(-0.0), args[0]], fastmath=["reassoc", "contract"])
 
     return types.float32(vector), generate
+
+
+@intrinsic
+def larger(_: Any, left: Any, right: Any) -> Any:
+    return left(left, right), lambda _context, b, _, args: b.select(b.fcmp_ordered(">", *args), *args)
+
+
+@intrinsic
+def totals(_: Any, first: Any, second: Any, third: Any, fourth: Any) -> Any:
+    """The sums of four vectors, as one. Folding them together takes a third of the steps."""
+
+    def generate(_context: Any, builder: Any, _: Any, args: Any) -> Any:
+        def fold(left: Any, right: Any, *orders: Sequence[int]) -> Any:
+            parts = (shuffle(builder, left, right, order) for order in orders)
+            return reduce(partial(builder.fadd, flags=["contract"]), parts)
+
+        width, zero = first.width, ir.Constant(args[0].type, None)
+        pieces = [[min(at + lane, width) for lane in range(16)] for at in range(0, width, 16)]
+        a, b, c, d = (fold(vector, zero, *pieces) for vector in args)
+        halves = [[side + at + lane for side in (0, 16) for lane in range(8)] for at in (0, 8)]
+        quarters = [[start + at + lane for start in range(0, 32, 8) for lane in range(4)] for at in (0, 4)]
+        joined = fold(fold(a, b, *halves), fold(c, d, *halves), *quarters)
+        joined = fold(joined, joined, range(16), [lane ^ 2 for lane in range(16)])
+        return fold(joined, joined, range(0, 16, 4), range(1, 16, 4))
+
+    return Vector(4)(first, second, third, fourth), generate
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, offset: Any, lanes: Any) -> Any:
+    """Asks the cache for what `load` would read."""
+
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> None:
+        first = builder.bitcast(_pointer(context, builder, array, args[0], args[1], 1), ir.IntType(8).as_pointer())
+        for line in range(0, len(lanes) * array.dtype.bitwidth // 8, 64):
+            prefetch_line(builder, builder.gep(first, [_INT(line)]))
+
+    return types.none(array, types.intp, lanes), generate
