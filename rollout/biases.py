@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rollout.constraints import Mask
+from rollout.devices import to_device
 
 _CACHED_CELLS = 1 << 25
 
@@ -26,7 +27,7 @@ class Biases:
         if row is None:
             values = np.full(width, -np.inf, np.float32)
             values[: mask.size][mask.array()] = 0
-            row = self._rows[mask, width, device] = torch.from_numpy(values).to(device)
+            row = self._rows[mask, width, device] = to_device(values, device)
         return row
 
 
@@ -40,4 +41,4 @@ def narrow_bias(masks: Sequence[Mask], columns: NDArray[np.int32], width: int, d
     bias = np.full((len(masks), width), -np.inf, np.float32)
     for row, mask in zip(bias, masks, strict=True):
         row[columns.searchsorted(mask.ids)] = 0
-    return torch.from_numpy(bias).to(device)
+    return to_device(bias, device)

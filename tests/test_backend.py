@@ -50,6 +50,18 @@ def test_logprobs_on_cuda(tokenizer, kind):
     assert_exact(manager.generate(TASKS, group_size=4, seed=0, top_p=0.9), model, tokenizer, 1e-3)
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_step_on_cuda_waits_for_the_device_once(tokenizer):
+    manager = RolloutManager.from_pretrained(tiny_model(tokenizer).cuda(), tokenizer=tokenizer)
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with pytest.warns(UserWarning, match="synchronizing") as caught:
+            (group,) = manager.generate([Task("a", Regex("[a-z]{30}"), 31)], group_size=4, seed=0)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert len(caught) <= max(len(t.completion_ids) for t in group)
+
+
 def test_logprobs_of_a_real_model():
     manager = RolloutManager.from_pretrained(SMOL, dtype="float32", device="cpu")
     chat = [{"role": "user", "content": "Ann is 31. " * 60 + "Give her name and age as JSON."}]

@@ -14,6 +14,7 @@ from transformers import AttentionInterface
 
 from rollout.backends.embedded.cpu import attention as cpu_attention
 from rollout.backends.embedded.slots import Slots
+from rollout.devices import to_device
 
 NAME = "reach_rollout_tree"
 _LONG = 32  # a segment of more tokens than this is a block of its own
@@ -77,7 +78,7 @@ class _Blocks:
                 at += len(segment)
         real = np.flatnonzero(rows >= 0)
         arrays = (rows, slots, ages, real, rows.ravel()[real])
-        self.rows, self.slots, self.ages, self.real, self.targets = (torch.from_numpy(a).to(device) for a in arrays)
+        self.rows, self.slots, self.ages, self.real, self.targets = (to_device(a, device) for a in arrays)
         self._masks: dict[tuple[int, int], Tensor] = {}
 
     def attend(
@@ -121,7 +122,7 @@ class Step:
             np.concatenate([s.slots[s.start : s.stop] for s in segments]),
         ]
         self._packed = np.array(columns, np.int64)
-        self.tokens, self.positions, self._slots = torch.from_numpy(self._packed).to(device)
+        self.tokens, self.positions, self._slots = to_device(self._packed, device)
 
         self._by_kernel: list[tuple[int, Segment]] = []
         long, groups = [], {}  # type: ignore[var-annotated]

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from rollout.biases import Biases, narrow_bias, union_columns
 from rollout.constraints import Mask
+from rollout.devices import to_device
 from rollout.errors import ModelError
 from rollout.hashing import uniforms
 from rollout.models import NARROW, is_autocasting
@@ -88,10 +89,10 @@ class Sampler:
         counts = [len(row.seeds) for row in rows]
         seeds = np.array([seed for row in rows for seed in row.seeds], np.uint64)
         chances = uniforms(seeds, np.repeat([row.position for row in rows], counts).astype(np.uint64))
-        owners = torch.from_numpy(np.repeat(np.arange(len(rows)), counts)).to(device)
-        picked, probability = _invert(scores.softmax(-1), owners, torch.from_numpy(chances).to(device))
+        owners = to_device(np.repeat(np.arange(len(rows)), counts), device)
+        picked, probability = _invert(scores.softmax(-1), owners, to_device(chances, device))
         if columns is not None:
-            picked = torch.from_numpy(columns).to(device)[picked.clamp_max(width - 1)]
+            picked = to_device(columns, device)[picked.clamp_max(width - 1)]
         return torch.stack([picked, probability.log(), torch.zeros_like(picked) if kept is None else kept[owners]], 1)
 
 

@@ -63,7 +63,7 @@ def _tile(_: Any, out: Any, packed: Any, weight: Any, bias: Any, block: Any, row
         for b, column in enumerate(sums):
             bits = [round_to_bfloat16(builder, builder.load(total)) for total in column]
             pairs = [builder.or_(bits[r], builder.shl(bits[r + 1], _INTS([16] * LANES))) for r in range(0, ROWS, 2)]
-            low, high = (shuffle(builder, *half, range(2 * LANES)) for half in (pairs[:2], pairs[2:]))
+            low, high = (shuffle(builder, pairs[at], pairs[at + 1], range(2 * LANES)) for at in (0, 2))
             by_token = shuffle(builder, low, high, [t + LANES * p for t in range(LANES) for p in range(4)])
             for t in range(LANES):
                 first = line(out, builder.mul(block, _LONG(LANES)), b * LANES + t, width)
