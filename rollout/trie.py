@@ -244,7 +244,7 @@ class TrajectoryTrie:
             ids, key = np.array(found.rest, np.int64), self._texts.newest_key(found.node) if found.tokens else None
             arrays: list[Any] = [ids, *(np.full(len(ids), fill, kind) for fill, kind in _CONTEXT_VALUES)]
             if key is not None:
-                stored = self._stored(self._use(key))
+                stored: list[Any] = list(self._stored(self._use(key)))
                 arrays = [np.append(old[: found.tokens], new) for old, new in zip(stored, arrays, strict=True)]
         return Lookup._make([*arrays, found.tokens, key, found.ambiguous, found.lost])
 

@@ -113,6 +113,6 @@ def assert_trained_once_as_sampled(trajectories, log):
 
 def assert_true_logprobs(model, tokenizer, t):
     for turn in t.turns:
-        alone = replace(t, token_ids=t.token_ids[: turn.stop], prompt_length=turn.start, budget=turn.budget)
+        alone = replace(t, token_ids=t.token_ids[: turn.stop], prompt_length=turn.start, turns=(), budget=turn.budget)
         expected = plain_logprobs(model, tokenizer, replace(alone, constraint=turn.constraint, sampling=turn.sampling))
         np.testing.assert_allclose(t.logprobs[turn.start : turn.stop], expected[turn.start :], atol=2e-4)

@@ -79,7 +79,6 @@ def test_a_miss_after_collection_shows(real_tokenizer, how):
 
 
 def test_a_chat_is_found_whichever_end_token_closed_its_turn(manager, tokenizer):
-    manager.trie.index_text(tokenizer, manager.vocabulary)
     chat = [{"role": "user", "content": "über"}]
     (group,) = manager.generate([Task(chat, budget=12)], 8, seed=0)
     assert {t.token_ids[-1] for t in group} == set(manager.vocabulary.end_token_ids)
