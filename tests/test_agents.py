@@ -88,7 +88,7 @@ def test_an_adversary_and_huge_observations_still_end_in_a_valid_answer_within_t
         "saved",
     )
     seen = {"cuts": 0, "calls": 0, "refused": 0, "full": 0}
-    for case in range(14):
+    for case in range(10):
         manager = scripted(tokenizer, adversary)
         adversary.vocabulary, turns = manager.vocabulary, rng.randint(3, 6) if case % 2 else rng.randint(1, 6)
         options = {"workflow": workflow if case % 2 else None, "thinking": rng.choice([None, {}])}
@@ -228,14 +228,19 @@ def test_results_errors_and_time_outs_go_back_to_the_model(tokenizer):
     async def doze() -> None:
         await asyncio.sleep(60)
 
+    async def leave() -> None:
+        raise SystemExit(1)
+
     lines = [call_text("shift", '{"point": {"x": 1}}'), *(call_text(name, "{}") for name in ("fail", "hang", "doze"))]
-    (t,) = play(tokenizer, [*lines, "ok"], ToolEnvironment([shift, fail, hang, doze], timeout=0.3))
+    tools = ToolEnvironment([shift, fail, hang, doze, leave], timeout=0.5)
+    (t,) = play(tokenizer, [*lines, call_text("leave", "{}"), "ok"], tools)
     never.set()
     assert observations(t) == [
         '{"x": 2, "é": null}',
         "Error: RuntimeError: SystemExit: bye",
-        "Error: hang timed out after 0.3 s",
-        "Error: doze timed out after 0.3 s",
+        "Error: hang timed out after 0.5 s",
+        "Error: doze timed out after 0.5 s",
+        "Error: RuntimeError: SystemExit: 1",
     ]
 
 

@@ -106,8 +106,16 @@ def describe(error: BaseException) -> str:
 
 async def call(function: Callable[..., Any], *arguments: Any) -> Any:
     """Awaits a function of either kind. A plain one gets a thread, and none from a pool that hung calls could fill."""
-    if inspect.iscoroutinefunction(function):
-        return await function(*arguments)
+    try:
+        result = function(*arguments) if inspect.iscoroutinefunction(function) else await _threaded(function, arguments)
+        return await result if inspect.isawaitable(result) else result
+    except (SystemExit, asyncio.CancelledError) as error:  # the first would stop the event loop, and every episode
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        raise RuntimeError(describe(error)) from error
+
+
+async def _threaded(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     future: Future[tuple[Any]] = Future()
 
     def run() -> None:
@@ -118,5 +126,4 @@ async def call(function: Callable[..., Any], *arguments: Any) -> Any:
             settle(future, error if plain else RuntimeError(describe(error)))
 
     threading.Thread(target=run, name="environment", daemon=True).start()
-    (result,) = await asyncio.wrap_future(future)
-    return await result if inspect.isawaitable(result) else result
+    return (await asyncio.wrap_future(future))[0]

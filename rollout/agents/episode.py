@@ -52,18 +52,13 @@ class Episode:
     def __init__(
         self, rules: Rules, submit: Callable[[Request], Pending], result: Result, request: Request, sample: int
     ) -> None:
-        self._rules, self._submit, self._sample, task = rules, submit, sample, result.task
-        self._task_id, self._task, self._seed, self._sampling = (
-            result.task_id,
-            task,
-            request.seeds[sample],
-            request.sampling,
-        )
+        self._rules, self._submit, self._task_id, self._task = rules, submit, result.task_id, result.task
+        self._sample, self._seed, self._sampling = sample, request.seeds[sample], request.sampling
         self._history = History(rules.manager.trie, rules.chat, rules.manager.vocabulary)
-        self._messages: list[Any] = deepcopy(list(task.prompt))  # for the record
+        self._messages: list[Any] = deepcopy(list(self._task.prompt))  # for the record
         self._shown = list(self._messages)  # for the template, with each of the model's turns as it was written
         self._tools: dict[str, Any] = {}
-        self._tokens, self._length = int(task.budget), 0  # left to spend, and in the latest sequence
+        self._tokens, self._length = int(self._task.budget), 0  # left to spend, and in the latest sequence
         self._rewards: list[float] = []
         self._info: dict[str, Any] = {"cuts": [], "exhausted": None}
 
@@ -74,8 +69,10 @@ class Episode:
             try:
                 await self._in_environment()
             except Exception as cause:
-                if not self._history.turns or isinstance(cause, BackendError):
-                    raise cause if isinstance(cause, RolloutError) else InputError(describe(cause)) from cause
+                if isinstance(cause, BackendError if self._history.turns else RolloutError):
+                    raise
+                if not self._history.turns:
+                    raise InputError(f"the environment failed: {describe(cause)}") from cause
                 error = f"the episode failed after {self._history.turns} turns: {describe(cause)}"
                 logger.warning("task %s: %s", self._task_id, error)
             info = self._info | {"tokens": int(self._task.budget) - self._tokens}
@@ -113,7 +110,8 @@ class Episode:
         if not isinstance(step := await call(method, argument), Step):
             raise InputError(f"an environment's reset and step return a Step, not {step!r:.80}")
         self._rewards += [] if step.reward is None else [step.reward]
-        self._tools |= {tool["function"]["name"]: tool for tool in tools_of(step.action) or ()}
+        for constraint in (step.action, self._task.constraint):
+            self._tools |= {tool["function"]["name"]: tool for tool in tools_of(constraint) or ()}
         return step, self._rules.plan(step.action, self._task.constraint)
 
     async def _turn(
@@ -157,7 +155,8 @@ class Episode:
             return message, history.context([*self._shown, message], self._tool_list)
 
         if most is not None:
-            room = min(room, len(attempt("")[1].token_ids) - self._length + most)
+            empty, least = (len(attempt(content)[1].token_ids) - self._length for content in ("", CUT))
+            room = min(room, max(empty + most, least))
         # It grows by doubling before it bisects, so a huge observation costs no more than the part that is kept.
         best, kept, too_many, size = None, -1, len(observation) + 1, min(len(observation), max(int(8 * room), 1))
         while kept + 1 < too_many:
