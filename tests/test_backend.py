@@ -287,3 +287,13 @@ def test_fused_layers_round_as_the_stock_ones_do(tokenizer, kind, monkeypatch):
     assert np.median(gaps) < 1e-5
     assert gaps.max() < 0.1
     assert not any("forward" in vars(module) for module in model.modules())
+
+
+def test_kernels_follow_a_swapped_activation_and_float32_embeddings(tokenizer):
+    model = tiny_model(tokenizer, head_dim=32).bfloat16()
+    manager = RolloutManager.from_pretrained(model, tokenizer=tokenizer)
+    model.model.layers[0].mlp.act_fn = torch.nn.Tanh()
+    assert_exact(manager.generate(TASKS, group_size=2, seed=0), model, tokenizer, 0.15)
+    model.model.embed_tokens.float()
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_exact(manager.generate(TASKS, group_size=2, seed=0), model, tokenizer, 0.15)

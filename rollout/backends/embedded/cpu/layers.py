@@ -7,10 +7,12 @@ round where the stock layer does.
 from __future__ import annotations
 
 from functools import cache, partial
+from threading import Lock
 from typing import Any
 
 import numpy as np
 import torch
+from cachetools import LRUCache, cached
 from numba import njit, prange
 from torch import Tensor, nn
 
@@ -79,19 +81,17 @@ def _linear(module: Any, inputs: Tensor) -> Tensor:
     return as_tensor(out[: len(rows)]).view(*inputs.shape[:-1], -1)
 
 
-@cache
-def _activation_table(name: str) -> Array:
+@cached(LRUCache(8), key=lambda activation: (type(activation), repr(activation)), lock=Lock())
+def _activation_table(activation: nn.Module) -> Array:
     """The activation of every bfloat16 value, as torch computes it."""
-    from transformers.activations import ACT2FN
-
-    return as_array(ACT2FN[name](as_tensor(np.arange(1 << 16, dtype=np.uint16))))
+    return as_array(activation(as_tensor(np.arange(1 << 16, dtype=np.uint16))))
 
 
 class _FusedLayer:
     """It holds views of the weights, so it follows changes in place."""
 
     def __init__(self, layer: Any) -> None:
-        attention, mlp = layer.self_attn, layer.mlp
+        attention, mlp, self._stock = layer.self_attn, layer.mlp, layer.forward
         self._query_key_value = [_operands(getattr(attention, f"{name}_proj")) for name in "qkv"]
         self._output, self._gate, self._up, self._down = map(
             _operands, (attention.o_proj, mlp.gate_proj, mlp.up_proj, mlp.down_proj)
@@ -100,14 +100,16 @@ class _FusedLayer:
         norms += [getattr(attention, name, None) for name in ("q_norm", "k_norm")]
         self._norms = [(as_array(n.weight.detach()), n.variance_epsilon) if n else (_NO_NORM, 0.0) for n in norms]
         self._table, self._width, self._scale = (
-            _activation_table(mlp.config.hidden_act),
+            _activation_table(mlp.act_fn),
             attention.head_dim,
             attention.scaling,
         )
         fixed = attention.config.sliding_window if attention.config.model_type == "mistral" else None
         self._window = getattr(attention, "sliding_window", fixed) or 0
 
-    def __call__(self, hidden: Tensor, *, position_embeddings: Any, tree_step: Any, **_: Any) -> Tensor:
+    def __call__(self, hidden: Tensor, *, position_embeddings: Any, tree_step: Any, **others: Any) -> Tensor:
+        if any(part.dtype != torch.bfloat16 for part in (hidden, *position_embeddings)):
+            return self._stock(hidden, position_embeddings=position_embeddings, tree_step=tree_step, **others)
         stream, workers = as_array(hidden[0].contiguous()), count_workers()
         count, (cos, sin) = len(stream), (as_array(part[0].contiguous()) for part in position_embeddings)
 

@@ -4,6 +4,7 @@ Matrix libraries rearrange the weights for every product, or keep a rearranged c
 stale. This rearranges the few input rows instead, and reads the model's own weights where they are.
 """
 
+from functools import partial
 from typing import Any
 
 import numba
@@ -14,7 +15,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from rollout.backends.embedded.cpu.arrays import Array
-from rollout.backends.embedded.cpu.simd import prefetch_line, round_to_bfloat16, shuffle
+from rollout.backends.embedded.cpu.simd import broadcast, prefetch_line, round_to_bfloat16, shuffle
 
 LANES, ROWS = 16, 8  # a tile is up to three times 16 tokens by 8 rows of the weights, in 24 registers
 _PANEL_BYTES = 400_000  # of packed input at a time, which stay in a core's own cache
@@ -39,10 +40,7 @@ def _tile(_: Any, out: Any, packed: Any, weight: Any, bias: Any, block: Any, row
         def line(array: Any, first: Any, offset: int, length: Any) -> Any:
             return builder.gep(array.data, [builder.mul(builder.add(first, _LONG(offset)), length)])
 
-        def spread(value: Any) -> Any:
-            one = builder.insert_element(ir.Constant(_INTS, None), value, _INT(0))
-            return shuffle(builder, one, one, [0] * LANES)
-
+        spread = partial(broadcast, builder, width=LANES)
         inputs = [line(packed, block, b, builder.mul(depth, _LONG(LANES))) for b in range(len(blocks))]
         rows, following = [line(weight, row, r, depth) for r in range(ROWS)], line(weight, row, ROWS, depth)
         biases = [builder.zext(builder.load(line(bias, row, r, _LONG(1))), _INT) for r in range(ROWS)]

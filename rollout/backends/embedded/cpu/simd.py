@@ -41,6 +41,11 @@ def shuffle(builder: Any, left: Any, right: Any, order: Sequence[int]) -> Any:
     return builder.shuffle_vector(left, right, ir.Constant(ir.VectorType(_INT, len(order)), list(order)))
 
 
+def broadcast(builder: Any, scalar: Any, width: int) -> Any:
+    one = builder.insert_element(ir.Constant(ir.VectorType(scalar.type, width), None), scalar, _INT(0))
+    return shuffle(builder, one, one, [0] * width)
+
+
 def prefetch_line(builder: Any, pointer: Any) -> None:
     byte = ir.IntType(8).as_pointer()
     kind = ir.FunctionType(ir.VoidType(), [byte, _INT, _INT, _INT])
@@ -97,12 +102,8 @@ def rounded(_: Any, vector: Any) -> Any:
 @intrinsic
 def spread(_: Any, scalar: Any, lanes: Any) -> Any:
     """A vector with `scalar` in every lane."""
-
-    def generate(_context: Any, builder: Any, _: Any, args: Any) -> Any:
-        one = builder.insert_element(ir.Constant(ir.VectorType(_FLOAT, len(lanes)), None), args[0], _INT(0))
-        return builder.shuffle_vector(one, one, _all(0, len(lanes)))
-
-    return Vector(len(lanes))(types.float32, lanes), generate
+    width = len(lanes)
+    return Vector(width)(types.float32, lanes), lambda _context, builder, _, args: broadcast(builder, args[0], width)
 
 
 @intrinsic
