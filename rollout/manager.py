@@ -7,6 +7,7 @@ from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from rollout import recording
@@ -35,12 +36,22 @@ class RolloutManager:
         reward_weights: Sequence[float] | None = None,
         trie: TrajectoryTrie | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        longest_side: int | None = None,
+        image_folder: str | Path | None = None,
+        processor_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         self.backend, self.tokenizer, self.vocabulary = backend, backend.tokenizer, backend.vocabulary
+        self.processor: Any = backend.processor and backend.processor.original
         self.trie = TrajectoryTrie() if trie is None else trie
         self.trie.index_text(self.tokenizer, self.vocabulary)
         self.rewards = reward_funcs if isinstance(reward_funcs, Rewards) else Rewards(reward_funcs, reward_weights)
-        self.preparer = Preparer(backend, chat_template_kwargs or {})
+        self.preparer = Preparer(
+            backend,
+            chat_template_kwargs or {},
+            longest_side=longest_side,
+            image_folder=image_folder,
+            processor_kwargs=processor_kwargs,
+        )
         self._lock = threading.Lock()
         self._holder: int | None = None
         self._loop: SamplingLoop | None = None
@@ -56,16 +67,27 @@ class RolloutManager:
         reward_weights: Sequence[float] | None = None,
         trie: TrajectoryTrie | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        longest_side: int | None = None,
+        image_folder: str | Path | None = None,
+        processor_kwargs: Mapping[str, Any] | None = None,
         **backend_options: Any,
     ) -> RolloutManager:
         """`model` is a hub name, a folder or a loaded model. Other options, such as `dtype`, go to the backend."""
-        return cls(
-            load_backend(backend, model, **backend_options),
-            reward_funcs=reward_funcs,
-            reward_weights=reward_weights,
-            trie=trie,
-            chat_template_kwargs=chat_template_kwargs,
-        )
+        loaded = load_backend(backend, model, **backend_options)
+        try:
+            return cls(
+                loaded,
+                reward_funcs=reward_funcs,
+                reward_weights=reward_weights,
+                trie=trie,
+                chat_template_kwargs=chat_template_kwargs,
+                longest_side=longest_side,
+                image_folder=image_folder,
+                processor_kwargs=processor_kwargs,
+            )
+        except BaseException:
+            loaded.close()
+            raise
 
     def __enter__(self) -> RolloutManager:
         return self

@@ -1,13 +1,20 @@
 """What the sampler and the trainers both need to know about a transformers model."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from rollout.constraints.automaton import MAX_BUDGET
+from rollout.errors import ModelError
+from rollout.images import IMAGE_MODEL_TYPES
+
+if TYPE_CHECKING:
+    from rollout.images.processing import Processor
 
 # In these, tokens meet only in attention, and positions come only from `position_ids`, so a tree of sequences can
 # go through them at once. The tests compare each with a plain forward pass.
@@ -15,11 +22,14 @@ TREE_MODEL_TYPES = frozenset(
     """cohere gemma gemma2 gemma3_text gpt2 gpt_neox granite llama mistral mixtral olmo2 phi phi3 qwen2 qwen3
     qwen3_moe smollm3 starcoder2""".split()  # noqa: SIM905
 )
+_UNDER_IMAGES = frozenset({"llama", "mistral", "qwen2", "qwen3"})  # the language models that are tested with images
 NARROW = 1024  # a mask with at most this many tokens needs only those rows of the output layer
 
 
 def takes_trees(model: Any) -> bool:
-    config = model.config
+    config, verified = model.config, TREE_MODEL_TYPES
+    if config.model_type in IMAGE_MODEL_TYPES:
+        config, verified = config.text_config, _UNDER_IMAGES
     if getattr(config, "use_bidirectional_attention", False) or not getattr(config, "is_causal", True):
         return False
     if "sliding_attention" in (getattr(config, "layer_types", None) or ()) and not getattr(
@@ -28,7 +38,34 @@ def takes_trees(model: Any) -> bool:
         return False  # its masks and its attention layers disagree about the window
     adapters = getattr(model, "peft_config", {}).values()
     plain_lora = all(a.peft_type == "LORA" and not getattr(a, "alora_invocation_tokens", None) for a in adapters)
-    return config.model_type in TREE_MODEL_TYPES and plain_lora
+    return config.model_type in verified and plain_lora
+
+
+def model_class(model_type: str | None) -> Any:
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+    from transformers.models.auto import modeling_auto as names
+
+    if model_type in IMAGE_MODEL_TYPES:
+        return AutoModelForImageTextToText
+    if model_type in names.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.keys() - names.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        raise ModelError(
+            f"the vision-language models that are served are {', '.join(IMAGE_MODEL_TYPES)}, not {model_type}"
+        )
+    return AutoModelForCausalLM
+
+
+def processor_for(config: Any, given: Any, name: str, revision: str | None) -> Processor | None:
+    """The processor that is given, or else the one beside the model. None if the model takes no images."""
+    if config.model_type not in IMAGE_MODEL_TYPES or (given is None and not name):
+        return None
+    from rollout.images.processing import Processor
+
+    processor = Processor.load(name, revision) if given is None else Processor.load(given)
+    if processor.token != config.image_token_id:
+        raise ModelError(
+            f"the model's placeholder is token {config.image_token_id}, and the processor's {processor.token}"
+        )
+    return processor
 
 
 def context_window(config: Any) -> tuple[int, str]:

@@ -15,6 +15,8 @@ from rollout.backends import Backend, Request
 from rollout.constraints import Constraint, FreeText
 from rollout.errors import BudgetError, InputError, RolloutError
 from rollout.hashing import stable_hash
+from rollout.images import IMAGE_MODEL_TYPES, prefix_keys
+from rollout.images.messages import has_images
 from rollout.prompts import encode_prompt
 from rollout.rewards import RESERVED_COLUMNS
 from rollout.types import MAX_GROUP_SIZE, Result, Sampling, Task, is_count
@@ -28,19 +30,42 @@ class Prepared(NamedTuple):
 
 
 class Preparer:
-    def __init__(self, backend: Backend, template_options: Mapping[str, Any]) -> None:
+    def __init__(self, backend: Backend, template_options: Mapping[str, Any], **image_settings: Any) -> None:
         self._backend, self.template_options = backend, dict(template_options)
         self._warned: set[str] = set()
+        self._images = None
+        if backend.processor:
+            from rollout.images.prompts import ImagePrompts
+
+            self._images = ImagePrompts(backend.processor, backend.tokenizer, backend.vocabulary, **image_settings)
+
+    def loaded(self, task: Task) -> Task:
+        """The task with its images decoded, and with the columns by which its boxes map back."""
+        if clashes := [name for name in task.columns if name in RESERVED_COLUMNS or not isinstance(name, str)]:
+            raise InputError(f"a column may not be called {clashes[0]!r}")
+        if self._images:
+            task = self._images.loaded(task)
+        elif has_images(task):
+            raise InputError(
+                f"it has an image, which needs a model of one of the types {', '.join(IMAGE_MODEL_TYPES)}, "
+                "with its processor"
+            )
+        if "boxes" in task.columns:
+            from rollout.grounding.boxes import with_geometry
+
+            task = with_geometry(task)
+        return task
 
     def request(self, task_id: str, task: Task, sampling: Sampling) -> Request:
-        """The task's request, still without seeds. Raises if the task cannot be served."""
+        """A `loaded` task's request, still without seeds. Raises if the task cannot be served."""
         backend, constraint = self._backend, FreeText() if task.constraint is None else task.constraint
         if not isinstance(constraint, Constraint):
             raise InputError(f"{constraint!r:.80} is not a constraint; wrap it in JsonSchema, Regex or Choice")
-        if clashes := [name for name in task.columns if name in RESERVED_COLUMNS or not isinstance(name, str)]:
-            raise InputError(f"a column may not be called {clashes[0]!r}")
         backend.check_sampling(sampling)
-        prompt = encode_prompt(task, backend.tokenizer, backend.vocabulary.size, self.template_options)
+        if self._images:
+            prompt, images = self._images.encode(task, self.template_options)
+        else:
+            prompt, images = encode_prompt(task, backend.tokenizer, backend.vocabulary.size, self.template_options), ()
         limit, reason = backend.length_limit
         if is_count(task.budget) and len(prompt) + task.budget > limit:
             raise BudgetError(f"a prompt of {len(prompt)} tokens and a budget of {task.budget} exceed {reason}")
@@ -49,7 +74,8 @@ class Preparer:
             if note not in self._warned and len(self._warned) < 100:
                 self._warned.add(note)
                 logger.warning("task %s: %s", task_id, note)
-        return Request(prompt, constraint, int(automaton.start(task.budget).remaining), sampling, route=task_id)
+        budget = int(automaton.start(task.budget).remaining)
+        return Request(prompt, constraint, budget, sampling, route=task_id, images=images)
 
     def prepare(
         self, tasks: Iterable[Task], group_size: int, seed: int | None, sampling: Sampling
@@ -74,11 +100,17 @@ class Preparer:
                 return Prepared(Result(index, str(index), task, [], InputError(f"{task!r:.80} is not a Task")), None)
             result = Result(index, str(index if task.id is None else task.id), task, [])
             try:
-                request = self.request(result.task_id, task, sampling)
+                if (loaded := self.loaded(task)) is not task:
+                    result = replace(result, task=loaded)
+                request = self.request(result.task_id, loaded, sampling)
             except RolloutError as error:
                 return Prepared(replace(result, error=error), None)
             # A task's place in the batch plays no part. Only its repeats are told apart, to keep them independent.
-            content = (request.prompt.tobytes().hex(), request.constraint.to_json(), request.budget)
+            content = (
+                prefix_keys(request.prompt, request.images).tobytes().hex(),
+                request.constraint.to_json(),
+                request.budget,
+            )
             name = stable_hash(*content) if task.id is None else stable_hash(result.task_id)
             repeats[name] += 1
             seeds = tuple(stable_hash(base, name, repeats[name], sample) for sample in range(group_size))

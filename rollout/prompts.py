@@ -1,6 +1,7 @@
 """Renders and encodes prompts. Sampled text is never encoded."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,12 @@ from numpy.typing import NDArray
 from rollout.constraints import Choice, ThinkThenAnswer, ToolCalls
 from rollout.constraints import Sequence as Parts
 from rollout.errors import InputError
+from rollout.images.messages import image_parts
 from rollout.types import Task, is_count
+
+# Stands inside a special token's name where that is only text. No valid text has it, as it is a lone surrogate.
+_BREAK = "\udfff"
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def encode_prompt(
@@ -46,15 +52,50 @@ def encode_text(text: str, tokenizer: Any, add_special_tokens: bool = False) -> 
     return tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
 
+def encode_escaped(
+    text: str, tokenizer: Any, lead: str, at_start: bool = True, add_special_tokens: bool = False
+) -> list[int]:
+    """The ids of text that may hold what `escape` broke up. `lead` is the name of any special token."""
+    ids: list[int] = []
+    for piece in text.split(_BREAK):
+        # SentencePiece would put a space before the piece, if it took it for the start of a text.
+        first = at_start and not ids
+        ids += encode_text(piece, tokenizer, add_special_tokens) if first else encode_text(lead + piece, tokenizer)[1:]
+    return ids
+
+
+def any_of(names: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(filter(None, names), key=len, reverse=True))) or "(?!)")
+
+
+def escape(value: Any, names: re.Pattern[str]) -> Any:
+    """The value with those names broken up in all of its strings, so that they are encoded as text."""
+    if isinstance(value, str):
+        return names.sub(
+            lambda name: name[0][0] + _BREAK + name[0][1:], value if value.isascii() else valid_text(value)
+        )
+    if isinstance(value, Mapping):
+        return {escape(key, names): escape(item, names) for key, item in value.items()}
+    return [escape(item, names) for item in value] if isinstance(value, list | tuple) else value
+
+
+def valid_text(text: str) -> str:
+    return _SURROGATE.sub("\ufffd", text)
+
+
 def check_messages(messages: Sequence[Any]) -> None:
     for message in messages:
         if not isinstance(message, Mapping) or "role" not in message or not {"content", "tool_calls"} & set(message):
             raise InputError(f"a chat message has a role and a content, unlike {message!r:.80}")
 
 
-def render_chat(messages: Sequence[Any], tools: Any, tokenizer: Any, options: Mapping[str, Any]) -> str:
+def render_chat(
+    messages: Sequence[Any], tools: Any, tokenizer: Any, options: Mapping[str, Any], with_images: bool = False
+) -> str:
     check_messages(messages)
-    if not tokenizer.chat_template:
+    if not with_images and next(image_parts(messages), None):
+        raise InputError("episodes, `rollout serve` and the TRL and verl hooks do not take images")
+    if not (tokenizer.chat_template or options.get("chat_template")):
         raise InputError("the tokenizer has no chat template, so the prompt must be a string")
     options = {
         "add_generation_prompt": not options.get("continue_final_message"),

@@ -43,6 +43,7 @@ def to_trajectory(task_id: str, index: int, request: Request, sample: Sample, vo
         end_token_ids=vocabulary.end_token_ids,
         sampling=request.sampling,
         kept=whole(sample.choices, np.int32) if request.sampling.truncates else None,
+        images=request.images,
     )
 
 
@@ -52,7 +53,8 @@ def record(trie: TrajectoryTrie, result: Result) -> Result:
     for t in result.group:
         note = (header, *(getattr(t, name) for name in _NOTED))
         try:
-            group.append(replace(t, key=trie.insert(t.token_ids, t.logprobs, t.loss_mask, t.versions, note=note)))
+            key = trie.insert(t.token_ids, t.logprobs, t.loss_mask, t.versions, note=note, images=t.images)
+            group.append(replace(t, key=key))
         except TrieFullError as error:
             logger.warning("task %s is delivered, but not recorded: %s", t.task_id, error)
             group.append(t)

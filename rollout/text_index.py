@@ -118,6 +118,8 @@ class TextIndex:
     @cached_property
     def _spellings(self) -> dict[int, bytes]:
         spellings = dict(enumerate(map(self._vocabulary.spelling, range(self._vocabulary.size))))
+        # A placeholder is stored under its image's key, which has no spelling, so no text matches past an image.
+        spellings |= {token: name.encode() for name, token in self._vocabulary.image_tokens.items()}
         return spellings | dict.fromkeys(self._vocabulary.end_token_ids, _END)
 
     @cached_property

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import threading
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
@@ -18,6 +18,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from rollout.errors import InputError, TrieFullError
+from rollout.images import ShownImage, prefix_keys
 from rollout.radix import WIDTH, Node, RadixTree
 from rollout.types import NO_VERSION, is_count
 
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
     from rollout.text_index import TextIndex
 
 # Copies of one answer add no tokens, but each has its own values. So these are capped too, at this multiple of
-# `max_tokens`, with each trajectory counted as at least this many.
+# `max_tokens`, with each trajectory counted as at least this many, and each four bytes of its images as one.
 _VALUES_PER_TOKEN = 16
 _INT32_LIMIT = 2**31
 _CONTEXT_VALUES = ((0, np.float32), (0, np.int8), (NO_VERSION, np.int32))  # logprob, loss mask and version
@@ -74,7 +75,20 @@ class TrieStats:
 class _Record:
     """A trajectory's own values. They are zero, and not stored, before position `start`."""
 
-    __slots__ = ("context", "length", "logprobs", "loss_mask", "node", "note", "pins", "start", "version", "versions")
+    __slots__ = (
+        "context",
+        "images",
+        "length",
+        "logprobs",
+        "loss_mask",
+        "node",
+        "note",
+        "pins",
+        "start",
+        "version",
+        "versions",
+    )
+    images: tuple[ShownImage, ...]
     node: Node
     note: Any
 
@@ -117,7 +131,8 @@ class _Record:
 
     @property
     def weight(self) -> int:
-        return max(self.length - min(self.start, self.context), _VALUES_PER_TOKEN)
+        values = max(self.length - min(self.start, self.context), _VALUES_PER_TOKEN)
+        return values + sum(len(shown.image.data) for shown in self.images) // 4 if self.images else values
 
     def arrays(self) -> tuple[NDArray[np.float32], NDArray[np.int8], NDArray[np.int32]]:
         logprobs, loss_mask = np.zeros(self.length, np.float32), np.zeros(self.length, np.int8)
@@ -168,19 +183,20 @@ class TrajectoryTrie:
         prompt_length: int | None = None,
         pin: bool = False,
         note: Any = None,
+        images: Sequence[ShownImage] = (),
     ) -> int:
         """Copies a trajectory in, and returns a key that is never used again.
 
         `version` is one for all generated tokens, or one a token with NO_VERSION on context. With one version, the
         first `prompt_length` tokens are context: by default, those before the first trained token.
-        `note` is kept, as it is, for as long as the trajectory. Raises TrieFullError, and changes nothing, if
-        it cannot fit beside what is pinned.
+        `note` is kept, as it is, for as long as the trajectory. Its `images` are part of its prefixes.
+        Raises TrieFullError, and changes nothing, if it cannot fit beside what is pinned.
         """
-        data = _as_bytes(token_ids)
+        data = _as_bytes(token_ids, images)
         if not data:
             raise InputError("a trajectory needs at least one token")
         record = _Record(len(data) // WIDTH, logprobs, loss_mask, version, prompt_length)
-        record.note = note
+        record.note, record.images = note, tuple(images)
         tree, weight, most_weight = self._tree, record.weight, _VALUES_PER_TOKEN * self.max_tokens
         with self._lock:
             found = tree.find(data)
@@ -211,9 +227,9 @@ class TrajectoryTrie:
         with self._lock:
             return self._use(key).note
 
-    def match(self, token_ids: ArrayLike) -> Match:
-        """The longest stored prefix of these tokens."""
-        data = _as_bytes(token_ids)
+    def match(self, token_ids: ArrayLike, images: Sequence[ShownImage] = ()) -> Match:
+        """The longest stored prefix of these tokens, with these images at their placeholders."""
+        data = _as_bytes(token_ids, images)
         with self._lock:
             node, _, matched = self._tree.find(data)
             self._asked, self._hit = self._asked + len(data) // WIDTH, self._hit + matched // WIDTH
@@ -326,7 +342,8 @@ class TrajectoryTrie:
             lines = []
             for depth, node in islice(self._tree.walk(), max_lines):
                 ids = np.frombuffer(node.edge, np.int32).tolist()
-                shown = repr(decode(ids)) if decode else str(ids)
+                spelt = [token for token in ids if token >= 0]  # the others are images' keys
+                shown = (repr(decode(spelt)) if decode else str(spelt)) + " with an image" * (len(spelt) < len(ids))
                 shown = shown if len(shown) <= 80 else f"{shown[:48]} ... {shown[-27:]}"
                 records = [(key, self._pinned.get(key) or self._loose[key]) for key in sorted(node.keys or ())[:16]]
                 ends = [f"#{key} v{record.version}{' pinned' * bool(record.pins)}" for key, record in records]
@@ -353,7 +370,10 @@ class TrajectoryTrie:
         record.pins += 1
 
     def _stored(self, record: _Record) -> Stored:
-        return Stored(np.frombuffer(self._tree.read(record.node), np.int32).astype(np.int64), *record.arrays())
+        ids = np.frombuffer(self._tree.read(record.node), np.int32).astype(np.int64)
+        if record.images:
+            ids[ids < 0] = record.images[0].token
+        return Stored(ids, *record.arrays())
 
     def _drop(self, key: int, lost: bool = False) -> None:
         record = self._loose.pop(key)
@@ -369,10 +389,13 @@ def _first(flags: NDArray[np.bool_]) -> int:
     return index if flags[index] else len(flags)
 
 
-def _as_bytes(token_ids: ArrayLike) -> bytes:
+def _as_bytes(token_ids: ArrayLike, images: Sequence[ShownImage]) -> bytes:
     ids = np.asarray(token_ids)
     if ids.ndim != 1 or (
         len(ids) and (ids.dtype.kind not in "iu" or not 0 <= np.bitwise_or.reduce(ids) < _INT32_LIMIT)
     ):
         raise InputError("token ids must be a flat sequence of whole numbers from 0 to 2**31 - 1")
+    if images:
+        keys = prefix_keys(ids, images)
+        ids = np.where(keys < 0, keys >> 32, keys)
     return ids.astype(np.int32).tobytes()

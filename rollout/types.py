@@ -17,6 +17,7 @@ from rollout.errors import InputError, RolloutError
 if TYPE_CHECKING:
     from rollout.constraints import Constraint
     from rollout.constraints.automaton import FinishReason
+    from rollout.images import ShownImage
 
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
@@ -36,7 +37,7 @@ def is_count(value: object, least: int = 1) -> bool:
 
 @dataclass(frozen=True)
 class Task:
-    """A prompt (text, chat messages or token ids) and what its completions must satisfy.
+    """A prompt (text, chat messages that may hold images, or token ids) and what its completions must satisfy.
 
     `budget` is the most tokens in a completion, the end token included. `columns` go to the reward functions.
     """
@@ -111,6 +112,7 @@ class Trajectory:
     # `turns` starts, `finish_reason` and the rewards are the whole episode's, and the rest describes the last turn.
     turns: tuple[Turn, ...] = ()
     info: Mapping[str, Any] = field(default_factory=dict)  # what else is recorded of an episode, as JSON values
+    images: tuple[ShownImage, ...] = ()  # in the order of their placeholders in the prompt
 
     @property
     def spans(self) -> tuple[Turn, ...]:

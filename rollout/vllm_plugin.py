@@ -15,10 +15,14 @@ RELOAD = "reach_rollout_reload"  # the method that `collective_rpc` can call
 OLDEST, NEWEST = (0, 32), (0, 36)
 
 
+def release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, version.split(".")[:2]))
+
+
 def register() -> None:
     import vllm
 
-    if not OLDEST <= tuple(map(int, vllm.__version__.split(".")[:2])) <= NEWEST:
+    if not OLDEST <= release(vllm.__version__) <= NEWEST:
         logging.getLogger(__name__).warning("reach-rollout does not support vLLM %s, and stays off", vllm.__version__)
         return
     from vllm.v1.structured_output import StructuredOutputManager

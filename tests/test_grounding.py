@@ -176,9 +176,11 @@ def test_evaluate_reports_detection(model, tokenizer):
     found = evaluate(manager, tasks, 2)
     assert (found.reward, found.failed_rewards) == (pytest.approx(0.625), 0)
     assert found.detection == pytest.approx({"precision": 0.5, "recall": 0.5, "mAP50": 51 / 101, "mAP50-95": 51 / 101})
-    found = evaluate(manager, [replace(tasks[1], columns=tasks[1].columns | {"frame": None}), tasks[0]])
+    found = evaluate(manager, [replace(tasks[1], columns=tasks[1].columns | {"frame": [2, 2]}), tasks[0]])
     assert (found.refused_prompts, found.reward, found.detection["recall"]) == (1, 1, 1)
     assert "its constraint's frame" in found.causes["0"]
+    unframed = replace(tasks[0], columns={name: value for name, value in tasks[0].columns.items() if name != "frame"})
+    assert manager.generate([unframed])[0][0].reward == 1
 
 
 def test_the_commands_ground_the_rows_of_a_csv_file(model_folder, tmp_path, monkeypatch, capsys):

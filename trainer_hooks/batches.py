@@ -54,7 +54,7 @@ class PackedBatch:
 
     def model_inputs(self, model: Any) -> dict[str, Any]:
         """The arguments under which each token sees just its own prefix, within the model's sliding window."""
-        config, device = model.config, model.device
+        config, device = model.config.get_text_config(), model.device
         positions, ends = self.position_ids.to(device), self.ends.to(device)
         columns = torch.arange(ends.shape[1], device=device)
         sees = (columns[None, :] <= columns[:, None]) & (columns[:, None] < ends[:, None, :])

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,9 @@ import torch
 from torch import Tensor
 
 from rollout.errors import InputError, ModelError
-from rollout.models import evaluating, head_logits, takes_trees, unwrap
+from rollout.images import IMAGE_MODEL_TYPES, prefix_keys
+from rollout.images.features import ImageFeatures
+from rollout.models import evaluating, head_logits, processor_for, takes_trees, unwrap
 from rollout.types import Trajectory
 from trainer_hooks.batches import pack, pad
 from trainer_hooks.replay import rebuild_picks, score
@@ -32,7 +34,10 @@ class PolicyOutputs:
 def policy_logprobs(
     model: Any, tokenizer: Any, trajectories: Sequence[Trajectory], *, packed: bool | None = None
 ) -> list[Tensor]:
-    """One differentiable tensor for each trajectory, aligned with its `token_ids`."""
+    """One differentiable tensor for each trajectory, aligned with its `token_ids`.
+
+    For trajectories with images, give the model's processor as `tokenizer`, or it is loaded by the model's name.
+    """
     return policy_outputs(model, tokenizer, trajectories, packed=packed).logprobs
 
 
@@ -57,22 +62,26 @@ def policy_outputs(
     if not len(trajectories) or not all(isinstance(t, Trajectory) for t in trajectories):
         raise InputError("trajectories must be a flat list of Trajectory objects, and not an empty one")
     bare = unwrap(model)
-    packable = takes_trees(bare) and bare.config._attn_implementation in ("sdpa", "eager") and not aux_loss
+    config, features = bare.config.get_text_config(), _image_features(bare, tokenizer, trajectories)
+    keys = [prefix_keys(t.token_ids, t.images) for t in trajectories]
+    tokenizer = tokenizer.tokenizer if hasattr(tokenizer, "image_processor") else tokenizer
+    packable = takes_trees(bare) and config._attn_implementation in ("sdpa", "eager") and not aux_loss
     if packed and not packable:
         raise ModelError("prefix packing needs a model type that tree decoding serves, sdpa or eager, and no aux_loss")
     if packable if packed is None else packed:
-        needed = [t.token_ids[: np.flatnonzero(t.loss_mask).max(initial=1)] for t in trajectories]
-        batch = pack(needed, bare.config.hidden_size)
+        needed = [own[: np.flatnonzero(t.loss_mask).max(initial=1)] for t, own in zip(trajectories, keys, strict=True)]
+        batch = pack(needed, config.hidden_size)
         inputs, places = batch.model_inputs(bare), [path.tolist() for path in batch.places]
     else:
-        padded = pad(trajectories, device=bare.device)
+        padded = pad([replace(t, token_ids=own) for t, own in zip(trajectories, keys, strict=True)], device=bare.device)
         inputs = {"input_ids": padded.input_ids, "attention_mask": padded.attention_mask}
         places = np.arange(padded.input_ids.numel()).reshape(len(trajectories), -1).tolist()
 
-    width = bare.config.get_text_config().vocab_size
+    width = config.vocab_size
     picks = [rebuild_picks(t, tokenizer, width, path) for t, path in zip(trajectories, places, strict=True)]
     counts, flat = [len(own) for own in picks], [pick for own in picks for pick in own]
-    hidden, output = _forward(model, inputs | ({"output_router_logits": True} if aux_loss else {}))
+    with _showing(features, inputs) if features else nullcontext(inputs) as inputs:
+        hidden, output = _forward(model, inputs | ({"output_router_logits": True} if aux_loss else {}))
     # With nothing sampled, the zeros still depend on every weight, as backward() and DDP expect.
     scored = (
         score(flat, hidden, partial(_project, bare), entropy)
@@ -85,6 +94,35 @@ def policy_outputs(
     logprobs, entropies = (list(column.split([len(t.token_ids) for t in trajectories])) for column in aligned.unbind(1))
     states = list(hidden[[pick.place for pick in flat]].split(counts)) if hidden_states else None
     return PolicyOutputs(logprobs, entropies if entropy else None, states, output.aux_loss if aux_loss else None)
+
+
+def _image_features(model: Any, tokenizer: Any, trajectories: Sequence[Trajectory]) -> ImageFeatures | None:
+    for t in trajectories if model.config.model_type in IMAGE_MODEL_TYPES else ():
+        if not t.images and model.config.image_token_id in t.token_ids:
+            raise InputError(f"task {t.task_id}, sample {t.sample} has placeholders, but has lost its images")
+    if not (images := [image for t in trajectories for image in t.images]):
+        return None
+    given = tokenizer if hasattr(tokenizer, "image_processor") else None
+    if (processor := processor_for(model.config, given, model.name_or_path, None)) is None:
+        raise InputError("trajectories with images need their vision-language model, and its processor as `tokenizer`")
+    features = ImageFeatures(model, processor)
+    features.hold(images)
+    return features
+
+
+@contextmanager
+def _showing(features: ImageFeatures, inputs: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """By a hook, the vision tower runs inside the model's forward pass, and so under its DDP and its autocast."""
+    keys, calls = inputs["input_ids"], []
+
+    def fill(_: Any, __: Any, embeddings: Tensor) -> Tensor:
+        calls.append(embeddings.shape)
+        return features.fill(embeddings, keys)
+
+    with features.model.get_input_embeddings().register_forward_hook(fill):
+        yield inputs | {"input_ids": features.token_ids(keys)}
+    if not calls:
+        raise ModelError("the model's forward pass skips the hooks on its input embeddings, so it saw no image")
 
 
 def _forward(model: Any, inputs: dict[str, Any]) -> tuple[Tensor, Any]:

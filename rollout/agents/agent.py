@@ -134,6 +134,8 @@ class Agent:
             return result
         if not all(hasattr(message, "keys") for message in result.task.prompt):
             return replace(result, error=InputError("an episode's prompt is a string or chat messages, not token ids"))
+        if request.images:
+            return replace(result, error=InputError("an episode's prompt cannot hold images; use the manager itself"))
         episodes = [
             asyncio.create_task(Episode(self._rules, submit, result, request, sample).play())
             for sample in range(len(request.seeds))

@@ -12,14 +12,11 @@ from pydantic_core import from_json
 from rollout.constraints import Vocabulary
 from rollout.constraints.tools import ToolFormat, write_calls
 from rollout.errors import InputError, ModelError
-from rollout.prompts import encode_text, render_chat
+from rollout.prompts import any_of, encode_escaped, escape, render_chat
 
 Message: TypeAlias = Mapping[str, Any]  # as chat templates take it: a call's arguments are an object, not JSON text
 Tools: TypeAlias = Sequence[Mapping[str, Any]] | None
 
-# Stands inside a special token's name where that is only text. No valid text has it, as it is a lone surrogate.
-_BREAK = "\udfff"
-_SURROGATE = re.compile("[\ud800-\udfff]")
 _ASKED, _SAID = {"role": "user", "content": "Ping?"}, {"role": "assistant", "content": "Pong!"}
 
 
@@ -38,10 +35,6 @@ def read_arguments(text: str) -> Any:
     return arguments
 
 
-def valid_text(text: str) -> str:
-    return _SURROGATE.sub("\ufffd", text)
-
-
 class ChatFormat:
     """Whatever the template leaves out (the tools, the calls or their results) is put into the messages' text."""
 
@@ -54,12 +47,14 @@ class ChatFormat:
         ends = [vocabulary.spelling(token).decode() for token in vocabulary.end_token_ids]
         self._end = max(ends, key=len)
         plain = render_chat([_ASKED, _SAID, _ASKED], None, tokenizer, options)
-        self._closer = re.compile(rf"\s*(?:{_any_of(ends).pattern})")
+        if "Ping?" not in plain:
+            raise ModelError("the chat template drops a content that is a string, so episodes cannot use it")
+        self._closer = re.compile(rf"\s*(?:{any_of(ends).pattern})")
         if not self._closer.match(plain.partition("Pong!")[2]):
             self._closer = re.compile("")
         # An assistant's text may hold the special tokens that constraints allow, such as the end of its thinking.
-        self._names = _any_of(vocabulary.special_tokens)
-        self._turn_marks = _any_of([*ends, *self._names.findall(plain)])
+        self._names = any_of(vocabulary.special_tokens | vocabulary.image_tokens)
+        self._turn_marks = any_of([*ends, *self._names.findall(plain), *vocabulary.image_tokens])
         tool = {"name": "zq_tool", "description": "A tool.", "parameters": {"type": "object", "properties": {}}}
         result = {"role": "tool", "content": "zq_result", "tool_call_id": "a00000000", "name": "a"}
         self._shows_tools = self._shows("zq_tool", [_ASKED], [{"type": "function", "function": tool}])
@@ -84,12 +79,12 @@ class ChatFormat:
             example = write_calls([("...", {})], self.tool_format)
             manual = f"You can call these tools:\n{listed}\nWrite a call like this:\n{example}"
             shown[0]["content"] = f"{manual}\n\n{shown[0].get('content') or ''}"
-        escaped = [_escape(m, self._turn_marks if m["role"] == "assistant" else self._names) for m in shown]
-        return render_chat(escaped, _escape(tools, self._names) or None, self._tokenizer, self._options)
+        escaped = [escape(m, self._turn_marks if m["role"] == "assistant" else self._names) for m in shown]
+        return render_chat(escaped, escape(tools, self._names) or None, self._tokenizer, self._options)
 
     def as_rendered(self, said: str) -> str:
         """An assistant's text as `render` gives it, if the template leaves it alone."""
-        return _escape(said, self._turn_marks)
+        return escape(said, self._turn_marks)
 
     def after_turn(self, text: str, at: int) -> int | None:
         """Where the text goes on after the end token at `at`, or None if no turn ends there."""
@@ -102,30 +97,10 @@ class ChatFormat:
 
     def encode(self, text: str, at_start: bool) -> list[int]:
         """The ids of rendered text, which starts the chat or follows an end token."""
-        ids: list[int] = []
-        for piece in text.split(_BREAK):
-            # SentencePiece would put a space before the piece, if it took it for the start of a text.
-            lead = "" if at_start and not ids else self._end
-            ids += encode_text(lead + piece, self._tokenizer)[bool(lead) :]
-        return ids
+        return encode_escaped(text, self._tokenizer, self._end, at_start)
 
     def _shows(self, word: str, messages: list[Any], tools: Tools = None) -> bool:
         try:
             return word in render_chat(messages, tools, self._tokenizer, self._options)
         except InputError:
             return False
-
-
-def _any_of(names: Iterable[str]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, sorted(filter(None, names), key=len, reverse=True))) or "(?!)")
-
-
-def _escape(value: Any, names: re.Pattern[str]) -> Any:
-    """The value with those names broken up in all of its strings, so that they are encoded as text."""
-    if isinstance(value, str):
-        return names.sub(
-            lambda name: name[0][0] + _BREAK + name[0][1:], value if value.isascii() else valid_text(value)
-        )
-    if isinstance(value, Mapping):
-        return {_escape(key, names): _escape(item, names) for key, item in value.items()}
-    return [_escape(item, names) for item in value] if isinstance(value, list | tuple) else value

@@ -9,7 +9,7 @@ from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rollout.agents.chat import ChatFormat, Message, call_message, read_arguments, valid_text
+from rollout.agents.chat import ChatFormat, Message, call_message, read_arguments
 from rollout.agents.environments import Environment, Reply, Step, call, describe
 from rollout.agents.history import Context, History
 from rollout.agents.planning import Plan, Thinking
@@ -19,7 +19,7 @@ from rollout.constraints import Constraint, ThinkThenAnswer, ToolCalls
 from rollout.errors import BackendError, InputError, RolloutError
 from rollout.hashing import stable_hash
 from rollout.manager import RolloutManager
-from rollout.prompts import tools_of
+from rollout.prompts import tools_of, valid_text
 from rollout.types import Result, Task, Trajectory
 
 CUT = "[cut]"  # ends an observation that was cut

@@ -6,7 +6,7 @@ import pkgutil
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,10 @@ from rollout.constraints import Constraint, Vocabulary
 from rollout.constraints.automaton import FinishReason
 from rollout.errors import InputError
 from rollout.types import Sampling
+
+if TYPE_CHECKING:
+    from rollout.images import ShownImage
+    from rollout.images.processing import Processor
 
 BACKENDS = {
     "transformers": "rollout.backends.embedded:EmbeddedBackend",
@@ -37,6 +41,7 @@ class Request:
     # Gets a sample's index and its next tokens and logprobs, on the session's thread. A backend may call it for any
     # part of a sample's start, or never. Only the result is final.
     on_tokens: Callable[[int, list[int], list[float]], None] | None = None
+    images: tuple[ShownImage, ...] = ()  # in the order of their placeholders in the prompt
 
 
 @dataclass(frozen=True)
@@ -69,6 +74,7 @@ class Session(Protocol):
 
 class Backend(Protocol):
     tokenizer: Any
+    processor: Processor | None  # None if it takes no images
     vocabulary: Vocabulary
     version: int
 

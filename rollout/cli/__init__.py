@@ -76,7 +76,7 @@ class _Rename(argparse.Action):
 def _prompt_flags(command: argparse.ArgumentParser) -> None:
     flags = command.add_argument_group("prompts")
     flags.add_argument(
-        "--prompts", metavar="DATA", help="JSON Lines, JSON, CSV, Parquet, a saved dataset or a hub name"
+        "--prompts", metavar="DATA", help="JSON Lines, JSON, CSV, Parquet, tar shards, a saved dataset or a hub name"
     )
     flags.add_argument("--subset", help="a hub dataset's configuration")
     flags.add_argument("--split", help="default: train, or the only one")
@@ -84,6 +84,8 @@ def _prompt_flags(command: argparse.ArgumentParser) -> None:
     flags.add_argument("--prompt-template", metavar="JINJA", help="such as 'Q: {{ question }}'")
     flags.add_argument("--held-out", type=float, metavar="SHARE", help="the ids that generate skips and evaluate keeps")
     flags.add_argument("--limit", type=int, help="use only the first prompts")
+    flags.add_argument("--image-folder", metavar="DIR", help="where images' paths start (default: beside the prompts)")
+    flags.add_argument("--longest-side", type=int, metavar="PIXELS", help="scale larger images down to this")
 
 
 def _constraint_flags(command: argparse.ArgumentParser) -> None:

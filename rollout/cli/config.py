@@ -29,6 +29,7 @@ from rollout.errors import InputError
 from rollout.hashing import is_held_out
 from rollout.rewards import DEFAULT_TIMEOUT, RewardFunction, Rewards, import_reward
 from rollout.task_files import CONSTRAINT_COLUMNS, BadRow, RowFormat, Source, open_source, read_tasks
+from rollout.task_files.records import first_rows
 from rollout.types import MAX_GROUP_SIZE, Sampling, Task
 
 if TYPE_CHECKING:
@@ -42,10 +43,9 @@ _REPLACES = {**dict.fromkeys(CONSTRAINT_COLUMNS, CONSTRAINT_COLUMNS), "rewards":
 _BACKEND_KEYS = {"revision", "dtype", "device", "kv_cache_gb", "max_samples", "server", "workers"}
 # These leave a run's samples as they are, so they may change when it is resumed. The prompts count by their content.
 _MAY_CHANGE = (
-    *("output", "prompts", "save_seconds", "wandb", "reward_timeout", "reward_threads"),
+    *("output", "prompts", "image_folder", "save_seconds", "wandb", "reward_timeout", "reward_threads"),
     *("device", "kv_cache_gb", "max_samples", "server", "workers"),
 )
-_CHECKED_ROWS = 1000
 
 
 class Config(BaseModel):
@@ -70,6 +70,9 @@ class Config(BaseModel):
     held_out: float = Field(0.0, ge=0, lt=1)
     limit: PositiveInt | None = None
     chat_template_kwargs: dict[str, Any] = {}
+    image_folder: UserPath | None = None
+    longest_side: PositiveInt | None = None
+    processor_kwargs: dict[str, Any] = {}
 
     output: UserPath | None = None
     save_seconds: NonNegativeFloat = 60.0
@@ -121,6 +124,9 @@ class Config(BaseModel):
                 self.backend,
                 reward_funcs=rewards,
                 chat_template_kwargs=self.chat_template_kwargs,
+                longest_side=self.longest_side,
+                image_folder=self.images_at,
+                processor_kwargs=self.processor_kwargs,
                 **options,
             )
         except TypeError as error:
@@ -137,6 +143,11 @@ class Config(BaseModel):
             raise InputError("--prompts is required")
         return open_source(self.prompts, self.subset, self.split)
 
+    @property
+    def images_at(self) -> Path:
+        """Where the relative paths of images start: by default, beside the prompts."""
+        return self.image_folder or (self.source.folder if self.prompts else None) or Path()
+
     def tasks(self, held_out: bool = False) -> Iterator[Task | BadRow]:
         """The rows to train on, or those held out. With no share held out, either is all of them.
 
@@ -144,7 +155,7 @@ class Config(BaseModel):
         """
         constraint, rewards, form = self.default_constraint(), self._rewards, self._row_format
         rows = read_tasks(self.source, constraint, self.budget, form)
-        first = list(islice(rows, _CHECKED_ROWS))
+        first = first_rows(rows, lambda row: getattr(row, "columns", None))
         rewards.check([row for row in first if isinstance(row, Task)])
 
         def wanted(row: Task | BadRow) -> bool:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import json
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
 from itertools import tee
+from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
@@ -36,7 +38,7 @@ def run(config: str | None, **flags: Any) -> bool:
     total, files = settings.count_tasks(), provenance.model_files(settings.model)
     with settings.run_writer(inputs=inputs, **{"model": files} if files else {}) as writer:
         job = _Job(writer, total)
-        remaining, ahead = tee(job.remaining(rows))
+        remaining, ahead = tee(job.remaining(rows, settings.images_at))
         any_task = any(isinstance(row, Task) for row in ahead)
         del ahead  # or it would hold on to every row
         if any_task:
@@ -52,14 +54,14 @@ class _Job:
         self._writer, self._total = writer, total
         self._progress: tqdm[Any] = tqdm(disable=True)  # until the model has loaded
         self.summary, self.seconds = Summary(), 0.0
-        self._done: set[str] = set()
+        self._done: dict[str, list[str]] = {}  # with the sources of their images
         self._indexes: dict[str, int] = {}  # of the tasks under way, counted as in a run that never stopped
-        for row in writer.saved_rows(["task_id", "finish_reason", "reward", "error"]):
-            self._done.add(row.pop("task_id"))
+        for row in writer.saved_rows(["task_id", "finish_reason", "reward", "error", "shown"]):
+            self._done[row.pop("task_id")] = [shown["source"] for shown in json.loads(row.pop("shown"))]
             self.summary.add(**row)
         self.summary.resumed = self.summary.trajectories
 
-    def remaining(self, rows: Iterator[Task | BadRow]) -> Iterator[Task | BadRow]:
+    def remaining(self, rows: Iterator[Task | BadRow], image_folder: Path) -> Iterator[Task | BadRow]:
         index = 0
         for row in rows:
             if isinstance(row, BadRow):
@@ -68,6 +70,8 @@ class _Job:
             if row.id not in self._done:
                 self._indexes[str(row.id)] = index
                 yield row
+            elif sources := self._done[str(row.id)]:
+                provenance.check_images(row, sources, image_folder)
             index += 1
 
     def tasks(self, rows: Iterator[Task | BadRow]) -> Iterator[Task]:

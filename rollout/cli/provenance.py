@@ -10,12 +10,16 @@ from importlib.metadata import packages_distributions, version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from rollout.errors import InputError
+from rollout.images.decoding import file_digest, read_bytes
+from rollout.images.messages import image_parts, with_images
 from rollout.rewards import RewardFunction
+from rollout.types import Task
 
 if TYPE_CHECKING:
     from rollout.manager import RolloutManager
 
-_MODEL_FILES = re.compile(r".*(\.safetensors|_model.*\.bin|config\.json|\.jinja)|tokenizer\.json")
+_MODEL_FILES = re.compile(r".*(\.safetensors|_model.*\.bin|config\.json|\.jinja)|(tokenizer|chat_template)\.json")
 _BLOCKS, _BLOCK_BYTES = 256, 2**14
 _SECRET = re.compile(r"(^|[_-])(token|key|secret|password|headers)$", re.IGNORECASE)
 
@@ -49,6 +53,18 @@ def loaded(manager: RolloutManager, model: str, revision: str | None) -> dict[st
         "chat_template": digest(manager.tokenizer.chat_template),
     }
     return {"model": model_files(model) or {"commit": _commit(model, revision)}, "tokenizer": tokenizer}
+
+
+def check_images(task: Task, saved: list[str], folder: Path) -> None:
+    """Raises unless the task's images are still those with these `source` digests. A path does not show that."""
+    try:
+        now = with_images(task, lambda source: file_digest(read_bytes(source, folder)))
+        if [part["image"] for part in image_parts(now.prompt)] != saved:
+            raise InputError("a file has changed")
+    except InputError as error:
+        raise InputError(
+            f"the run holds task {task.id} with other images: {error}. Restore them to resume it"
+        ) from None
 
 
 def model_files(model: str) -> dict[str, str]:

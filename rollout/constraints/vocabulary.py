@@ -11,12 +11,14 @@ from weakref import WeakKeyDictionary
 from rollout.errors import ModelError
 
 MAX_TOKEN_BYTES = 1024
+IMAGE_TOKEN = re.compile(r"<(image|fake_token_around_image|global-img|row_\d+_col_\d+)>")
 
 
 class Vocabulary:
     """Token ids as bytes.
 
     `tokens[i]` is empty for an id that spells no text: a special token, or padding of the output layer.
+    `image_tokens` are kept apart from `special_tokens`, and have no spelling, so no constraint can allow one.
     `encode` gives the usual split of a text; without it, every split of fixed text is allowed.
     """
 
@@ -38,7 +40,9 @@ class Vocabulary:
             self.tokens[token] = b""
         if max(map(len, self.tokens)) > MAX_TOKEN_BYTES:
             raise ModelError(f"the vocabulary has a token of more than {MAX_TOKEN_BYTES} bytes")
-        self.special_tokens = {name: i for name, i in (special_tokens or {}).items() if i < self.size}
+        named = {name: i for name, i in (special_tokens or {}).items() if i < self.size}
+        self.image_tokens = {name: i for name, i in named.items() if IMAGE_TOKEN.fullmatch(name)}
+        self.special_tokens = {name: i for name, i in named.items() if name not in self.image_tokens}
         self._names = {i: name.encode() for name, i in self.special_tokens.items()}
         self._encode = encode
         self.index: Any = None  # the engine's caches, which live as long as the vocabulary
@@ -109,7 +113,8 @@ class _Reading:
         spell = _piece_reader(self.splitter)
         pieces = self.splitter.get_vocab()
         added = self.splitter.get_added_tokens_decoder()
-        special = {i for i, token in added.items() if token.special} | set(tokenizer.all_special_ids)
+        special = {i for i, token in added.items() if token.special or IMAGE_TOKEN.fullmatch(token.content)}
+        special.update(tokenizer.all_special_ids)
         self.special_tokens = {piece: i for piece, i in pieces.items() if i in special}
         self.tokens = [b""] * (max(pieces.values()) + 1)
         for piece, i in pieces.items():
@@ -171,10 +176,14 @@ def _turn_closer(tokenizer: Any, special_tokens: Mapping[str, int]) -> int | Non
         return None
     from jinja2 import TemplateError
 
-    chat = [{"role": "user", "content": "Ping?"}, {"role": "assistant", "content": "Pong!"}]
-    try:
-        after = tokenizer.apply_chat_template(chat, tokenize=False).partition("Pong!")[2].lstrip()
-    except TemplateError:  # a template may insist on other roles or variables; it then names no end token
-        return None
-    names = [name for name in special_tokens if after.startswith(name)]
-    return special_tokens[max(names, key=len)] if names else None
+    for parts in (False, True):  # some vision-language models' templates show only a content that is a list
+        said = {"user": "Ping?", "assistant": "Pong!"}
+        chat = [{"role": r, "content": [{"type": "text", "text": text}] if parts else text} for r, text in said.items()]
+        try:
+            _, found, after = tokenizer.apply_chat_template(chat, tokenize=False).partition("Pong!")
+        except (TemplateError, TypeError):  # a template may insist on other roles or variables
+            continue
+        if found:
+            names = [name for name in special_tokens if after.lstrip().startswith(name)]
+            return special_tokens[max(names, key=len)] if names else None
+    return None

@@ -120,10 +120,10 @@ class Export:
             rows = (row for group, result in enumerate(self._source) for row in to_rows(result, group))
             write(file, self._counted(read_rows(self._source.folder) if self._source.folder else rows), SCHEMA)
             return
-        from rollout.exports.layouts import Layout, NotChatError
+        from rollout.exports.layouts import HasImagesError, Layout, NotChatError
 
-        def write_as(chat: bool) -> None:
-            layout = Layout(self._source, chat, not self._text_only)
+        def write_as(chat: bool, images: bool) -> None:
+            layout = Layout(self._source, chat, not self._text_only, images)
             if self._format == "sft":
                 chosen = ((result.task, s) for result in self._source for s in self._selection.examples(result))
                 rows, features = (row for pick in chosen for row in layout.examples(*pick)), layout.example_features()
@@ -132,12 +132,16 @@ class Export:
                 rows, features = (layout.pair(task, *pair) for task, pair in pairs if pair), layout.pair_features()
             write(file, self._counted(rows), features.arrow_schema)
 
-        try:
-            write_as(chat=True)
-        except NotChatError:
+        chat, images = True, False
+        while True:
+            try:
+                return write_as(chat, images)
+            except NotChatError:
+                chat = False
+            except HasImagesError:
+                images = True
             file.seek(0)
             file.truncate()
-            write_as(chat=False)
 
     def _counted(self, rows: Iterable[Row]) -> Iterator[Row]:
         self.rows = 0

@@ -7,11 +7,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from datasets import Features, Json, List, Value
+from datasets import Features, Image, Json, List, Value
 
+from rollout.errors import InputError
+from rollout.images.messages import as_parts
 from rollout.outcomes import Outcome
 from rollout.prompts import tools_of
-from rollout.runs.rows import Row
+from rollout.runs.rows import Row, image_cells
 from rollout.sources import ResultSource
 from rollout.types import NO_VERSION, Task, Trajectory
 
@@ -24,10 +26,14 @@ class NotChatError(Exception):
     """A column has one type, so one prompt that is no chat makes the whole export plain text."""
 
 
+class HasImagesError(Exception):
+    """TRL takes any dataset with an `images` column for a vision model's, so only an export with images has one."""
+
+
 class Layout:
     """Prompts and answers as chat messages, or else as the text that the model saw and wrote."""
 
-    def __init__(self, source: ResultSource, chat: bool, token_ids: bool) -> None:
+    def __init__(self, source: ResultSource, chat: bool, token_ids: bool, images: bool) -> None:
         self._source, self._chat, self._token_ids = source, chat, token_ids
         self._options = dict(source.template_options)
         # Json, since Arrow would merge differing messages into one struct, and templates would see the nulls.
@@ -35,6 +41,8 @@ class Layout:
         self._template = {"tools": _TEXT} if chat else {}
         if chat and self._options:
             self._template["chat_template_kwargs"] = Json()
+        if images:
+            self._template["images"] = List(Image())
 
     def example_features(self) -> Features:
         about = {"task_id": _TEXT, "sample": _NUMBER, "reward": _REWARD, "finish_reason": _TEXT}
@@ -77,10 +85,14 @@ class Layout:
         return row
 
     def _template_columns(self, t: Trajectory) -> Row:
+        if t.images and not self._chat:
+            raise InputError(f"task {t.task_id} has images, so all of the export's prompts must be chat messages")
+        if t.images and "images" not in self._template:
+            raise HasImagesError
         if not self._chat:
             return {}
         tools = t.info.get("tools") or tools_of(t.spans[0].constraint)
-        columns: Row = {"tools": json.dumps(tools) if tools else None}
+        columns: Row = {"tools": json.dumps(tools) if tools else None, "images": image_cells(t)}
         return columns | ({"chat_template_kwargs": self._options} if self._options else {})
 
     def _split(self, task: Task, t: Trajectory, turns: range) -> tuple[Any, Any]:
@@ -105,7 +117,7 @@ class Layout:
         prompt: Sequence[Any] = task.prompt
         if len(t.spans) > 1 or not isinstance(prompt[0], Mapping) or self._options.get("continue_final_message"):
             raise NotChatError
-        return [*prompt, {"role": "assistant", "content": t.text}]
+        return [*(as_parts(prompt) if t.images else prompt), {"role": "assistant", "content": t.text}]
 
     def _decode(self, ids: Any) -> str:
         return self._source.tokenizer.decode(ids.tolist(), clean_up_tokenization_spaces=False)

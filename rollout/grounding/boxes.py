@@ -6,10 +6,14 @@ import json
 import math
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from rollout.constraints.boxes import GRID
+from rollout.constraints import Constraint, ThinkThenAnswer
+from rollout.constraints.boxes import GRID, Boxes
 from rollout.errors import InputError
+from rollout.images.messages import image_parts, is_blank
+from rollout.types import Task
 
 # A label is a JSON string, so it cannot hold the bare quotes with which a box or a list begins.
 BOX = r'\{"label": "(?:[^"\\]|\\.)*", "box": \[[0-9, ]+\]\}'
@@ -37,7 +41,7 @@ def read_boxes(answer: str, width: float, height: float, frame: Sequence[int] = 
     for item in json.loads(found[0]):
         x1, y1, x2, y2 = item["box"]
         if x2 > frame[0] or y2 > frame[1]:
-            raise InputError(f"{item} is outside the frame {list(frame)}; give the task's frame as its `frame` column")
+            raise InputError(f"{item} is outside the frame {list(frame)}")
         xs, ys = [x * width / frame[0] for x in (x1, x2)], [y * height / frame[1] for y in (y1, y2)]
         boxes.append(Box(item["label"], xs[0], ys[0], xs[1], ys[1]))
     return boxes
@@ -75,6 +79,38 @@ class Truth(NamedTuple):
 
     def answer(self, text: str) -> list[Box]:
         return read_boxes(text, self.width, self.height, self.frame)
+
+
+def with_geometry(task: Task) -> Task:
+    """A task that asks for boxes, with its constraint's frame and its one image's original size among its columns."""
+    if (constraint := boxes_of(task.constraint)) is None:
+        return task
+    columns, images = dict(task.columns), [part["image"] for part in image_parts(task.prompt)]
+    if not is_blank(columns.get("frame")):
+        if _numbers(columns["frame"]) != list(constraint.frame):
+            raise InputError(f"its constraint's frame is {list(constraint.frame)}, but its `frame` column is another")
+    elif constraint.frame != GRID or "frame" in columns:
+        columns["frame"] = list(constraint.frame)
+    if len(images) == 1:
+        (width, height), given = images[0].original_size, [columns.get("width"), columns.get("height")]
+        if all(map(is_blank, given)):
+            columns |= {"width": width, "height": height}
+        elif width != height and _numbers(given) == [height, width]:
+            raise InputError(f"its image is {width} by {height} once upright, but its columns say {height} by {width}")
+    return replace(task, columns=columns)
+
+
+def boxes_of(constraint: Constraint | str | None) -> Boxes | None:
+    if isinstance(constraint, ThinkThenAnswer):
+        return boxes_of(constraint.answer)
+    return constraint if isinstance(constraint, Boxes) else None
+
+
+def _numbers(value: Any) -> list[float] | None:
+    try:
+        return list(map(float, _parsed(value)))
+    except (TypeError, ValueError):
+        return None
 
 
 def _parsed(value: Any) -> Any:

@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rollout.constraints import Constraint, ThinkThenAnswer, Vocabulary
-from rollout.constraints.boxes import MAX_BOXES, Boxes
-from rollout.errors import InputError
-from rollout.grounding.boxes import BOX, Box, Truth
+from rollout.constraints import Vocabulary
+from rollout.constraints.boxes import MAX_BOXES
+from rollout.grounding.boxes import BOX, Box, Truth, boxes_of
 from rollout.types import Result, Trajectory
 
 
@@ -30,12 +29,9 @@ class Detections:
         self._images: dict[tuple[int, int], Image] = {}
 
     def add(self, result: Result) -> None:
-        constraint = _boxes_of(result.task.constraint) if result.group else None
-        if constraint is None or "boxes" not in result.task.columns:
+        if not (result.group and boxes_of(result.task.constraint)) or "boxes" not in result.task.columns:
             return
         truth = Truth.of(result.task.columns)
-        if truth.frame != constraint.frame:
-            raise InputError(f"its constraint's frame is {list(constraint.frame)}, so its `frame` column must be too")
         for t in result.group:
             found = truth.answer(t.text)
             self._images[result.index, t.sample] = Image(truth.boxes, found, self._scores(t, len(found)))
@@ -54,12 +50,6 @@ class Detections:
         places = (np.searchsorted(ends, [box.start() + len('{"label": "'), box.end() - 3], "right") for box in boxes)
         means = [logprobs[a : b + 1].sum() / max(sampled[a : b + 1].sum(), 1) for a, b in places]
         return np.exp(means[len(means) - count :]).tolist()
-
-
-def _boxes_of(constraint: Constraint | str | None) -> Boxes | None:
-    if isinstance(constraint, ThinkThenAnswer):
-        return _boxes_of(constraint.answer)
-    return constraint if isinstance(constraint, Boxes) else None
 
 
 def detection_metrics(images: Iterable[Image]) -> dict[str, float]:

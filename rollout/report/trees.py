@@ -12,12 +12,14 @@ from typing import Any, NamedTuple
 from rollout.constraints import Constraint, Vocabulary
 from rollout.constraints.automaton import MAX_BUDGET
 from rollout.errors import BudgetError, ConstraintError, InputError
+from rollout.images.decoding import data_url, thumbnail
 from rollout.outcomes import outcomes
 from rollout.radix import common_prefix
 from rollout.types import Result, Source, Trajectory, Turn
 
 MAX_SAMPLES = 32  # trajectories drawn of one group
 _MAX_TURN, _MAX_CONTEXT = 2000, 4000  # tokens and characters; the middle of anything longer is left out
+_MAX_IMAGES, _IMAGE_SIDE = 8, 320
 _PICTURES = {code: chr(0x2400 + code) for code in range(32)} | {9: "\t", 10: "↵\n", 127: "␡"}
 
 logger = logging.getLogger(__name__)
@@ -58,6 +60,7 @@ class Group(NamedTuple):
     reason: str
     preview: str
     prompt: str
+    images: list[str]  # small copies, as data URLs
     rewards: list[float]
     samples: int
     cut: int
@@ -87,6 +90,7 @@ class Grower:
             reason=reason,
             preview=" ".join(_question(result.task.prompt, prompt)[:400].split()),
             prompt=prompt,
+            images=[data_url(thumbnail(shown.image, _IMAGE_SIDE)) for shown in drawn[0].images[:_MAX_IMAGES]],
             rewards=[sample.reward for sample in samples if sample.reward is not None],
             samples=len(samples),
             cut=sum(sample.cut for sample in samples),
@@ -99,7 +103,10 @@ class Grower:
 
 def _question(prompt: Any, rendered: str) -> str:
     last = prompt[-1] if isinstance(prompt, list | tuple) and prompt else None
-    return last["content"] if isinstance(last, dict) and isinstance(last.get("content"), str) else rendered
+    content = last.get("content") if isinstance(last, dict) else None
+    if isinstance(content, list):
+        return " ".join(str(part["text"]) for part in content if isinstance(part, dict) and "text" in part)
+    return content if isinstance(content, str) else rendered
 
 
 def _size(node: Node) -> int:

@@ -79,6 +79,7 @@ def shards_of(folder: Path, settings: Mapping[str, Any]) -> list[Path]:
 
 
 def rows_of(shards: Iterable[Path], columns: Sequence[str] | None) -> Iterator[Row]:
+    images: list[Row] = []
     for shard in shards:
         try:
             with pq.ParquetFile(shard) as file:
@@ -86,6 +87,9 @@ def rows_of(shards: Iterable[Path], columns: Sequence[str] | None) -> Iterator[R
                 if version not in map(str, range(1, FORMAT_VERSION + 1)):
                     raise InputError(f"{shard} has format version {version}; this release reads 1 to {FORMAT_VERSION}")
                 for batch in file.iter_batches(256, columns=columns if int(version) == FORMAT_VERSION else None):
-                    yield from upgraded(batch, int(version)).select(columns or SCHEMA.names).to_pylist()
+                    for row in upgraded(batch, int(version)).select(columns or SCHEMA.names).to_pylist():
+                        if "images" in row:
+                            row["images"] = images = images if row["images"] is None else row["images"]
+                        yield row
         except (pa.ArrowException, OSError) as error:
             raise InputError(f"{shard} cannot be read: {error}") from None

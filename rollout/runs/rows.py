@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from rollout.constraints import Constraint
+from rollout.images import Image, ShownImage
 from rollout.types import Result, Sampling, Task, Trajectory, Turn
 
 Row: TypeAlias = dict[str, Any]
@@ -37,6 +38,7 @@ SCHEMA = pa.schema(
         "top_k": pa.int64(),
         "top_p": pa.float64(),
         "kept": pa.list_(pa.int32()),
+        "images": pa.list_(pa.struct({"bytes": pa.binary(), "path": pa.string()})),  # as `datasets` stores an image
         # JSON text: Arrow would merge the rows' differing objects into one struct.
         "constraint": pa.string(),
         "rewards": pa.string(),
@@ -44,6 +46,7 @@ SCHEMA = pa.schema(
         "columns": pa.string(),
         "turns": pa.string(),
         "info": pa.string(),
+        "shown": pa.string(),
         "task_index": pa.int64(),
         "group": pa.int64(),
         "format_version": pa.int32(),
@@ -52,6 +55,7 @@ SCHEMA = pa.schema(
 )
 
 _ARRAYS = {"token_ids": np.int64, "logprobs": np.float32, "loss_mask": np.int8, "versions": np.int32, "kept": np.int32}
+_IMAGE = "reach_rollout_image"  # in JSON text, an object with this key stands for the row's image of that source
 _SCALARS = ("task_id", "sample", "text", "prompt_length", "finish_reason", "reward", "error", "budget")
 
 _constraint = lru_cache(maxsize=256)(Constraint.from_json)
@@ -76,17 +80,24 @@ def to_rows(result: Result, group: int) -> list[Row]:
             "rewards": to_json(t.rewards),
             "turns": to_json([_turn_fields(turn) for turn in t.turns]),
             "info": to_json(t.info),
+            "images": image_cells(t),
+            "shown": to_json(list(map(_shown_fields, t.images))) if t.images else "[]",
             **shared,
         }
         for t in result.group
     ]
 
 
+def image_cells(t: Trajectory) -> list[Row]:
+    return [{"bytes": shown.image.data, "path": None} for shown in t.images]
+
+
 def upgraded(table: pa.RecordBatch, version: int) -> pa.RecordBatch:
     """Rows of that format version, with the columns that later versions added."""
     if version == 1:
-        for name, value in (("turns", "[]"), ("info", "{}")):
+        for name, value in (("turns", "[]"), ("info", "{}"), ("shown", "[]")):
             table = table.append_column(name, pa.repeat(value, len(table)))
+        table = table.append_column("images", pa.repeat(pa.scalar([], SCHEMA.field("images").type), len(table)))
         table = table.append_column("group", table["task_index"])
     return table
 
@@ -102,14 +113,29 @@ def to_trajectory(row: Row) -> Trajectory:
         rewards=json.loads(row["rewards"]),
         turns=tuple(map(_turn, json.loads(row["turns"]))),
         info=json.loads(row["info"]),
+        images=tuple(map(_shown, row["images"], json.loads(row["shown"]))) if row["images"] else (),
     )
 
 
 def to_result(rows: list[Row]) -> Result:
     group, row = [to_trajectory(row) for row in rows], rows[0]
     first = group[0].spans[0]
-    task = Task(json.loads(row["prompt"]), first.constraint, first.budget, row["task_id"], json.loads(row["columns"]))
+    images = {shown.image.source: shown.image for shown in group[0].images}
+    prompt, columns = (
+        json.loads(row[name], object_hook=(lambda value: images.get(value.get(_IMAGE, ""), value)) if images else None)
+        for name in ("prompt", "columns")
+    )
+    task = Task(prompt, first.constraint, first.budget, row["task_id"], columns)
     return Result(row["task_index"], row["task_id"], task, group)
+
+
+def _shown_fields(shown: ShownImage) -> Row:
+    return {name: value for name, value in (vars(shown) | vars(shown.image)).items() if name not in ("image", "data")}
+
+
+def _shown(cell: Row, fields: Row) -> ShownImage:
+    image = Image(cell["bytes"], tuple(fields.pop("size")), tuple(fields.pop("original_size")), fields.pop("source"))
+    return ShownImage(image, **fields)
 
 
 def _turn_fields(turn: Turn) -> Row:
@@ -134,6 +160,8 @@ def _encodable(text: str) -> str:
 def _plain(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
+    if isinstance(value, Image):
+        return {_IMAGE: value.source}
     if isinstance(value, bytes):
         return base64.b64encode(value).decode()
     return dict(value) if isinstance(value, Mapping) else str(value)

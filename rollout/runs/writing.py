@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,7 @@ from rollout.runs.rows import FORMAT_VERSION, SCHEMA, Row, to_rows
 from rollout.types import Result
 
 _LOCK_FILE = ".lock"
-_SHARD_BYTES, _BATCH_ROWS = 32 * 2**20, 256
+_SHARD_BYTES, _BATCH_BYTES, _BATCH_ROWS = 32 * 2**20, 2**20, 256
 
 
 class RunWriter:
@@ -103,8 +104,14 @@ class RunWriter:
         """Takes a group, and saves if that is due: after `save_seconds`, and more often while the run is young."""
         with self._mutex:
             self._groups += 1
-            self._rows += to_rows(result, self._groups - 1)
-            full = len(self._rows) >= _BATCH_ROWS and self._pack() >= _SHARD_BYTES
+            rows = to_rows(result, self._groups - 1)
+            for before, row in reversed(list(pairwise(rows))):
+                if row["images"] and row["images"] == before["images"]:
+                    row["images"] = None  # which stands for those of the row before
+            self._rows += rows
+            images = (cell for row in self._rows for cell in row["images"] or ()) if rows and rows[0]["images"] else ()
+            heavy = sum(len(cell["bytes"]) for cell in images) >= _BATCH_BYTES
+            full = (len(self._rows) >= _BATCH_ROWS or heavy) and self._pack() >= _SHARD_BYTES
             due = min(self._save_seconds, max(1, (self._saved_at - self._opened_at) / 4))
             if full or time.monotonic() - self._saved_at >= due:
                 self.flush()

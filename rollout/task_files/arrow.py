@@ -10,7 +10,7 @@ from typing import Any
 from rollout.errors import InputError
 from rollout.task_files.records import Record
 
-_BATCH_ROWS = 256
+_BATCH_ROWS, _IMAGE_ROWS = 256, 16
 
 
 @contextmanager
@@ -30,7 +30,8 @@ def parquet(path: Path, _: Collection[str]) -> Iterator[Record]:
 
     with reading(path), pq.ParquetFile(path, pre_buffer=False, buffer_size=2**20) as file:
         features = Features.from_arrow_schema(file.schema_arrow)
-        rows = (row for batch in file.iter_batches(_BATCH_ROWS) for row in batch.to_pylist())
+        size = _IMAGE_ROWS if _keep_encoded(features) else _BATCH_ROWS
+        rows = (row for batch in file.iter_batches(size) for row in batch.to_pylist())
         yield from _records(map(features.decode_example, rows), features)
 
 
@@ -50,7 +51,23 @@ def dataset(name: str, subset: str | None, split: str | None, revision: str | No
             data = data[chosen]
         elif split:
             raise InputError(f"{name} has no splits, so `split` does not apply")
-        yield from _records(data.with_format(None), data.features)
+        data = data.with_format(None)
+        _keep_encoded(data.info.features)
+        yield from _records(data, data.features)
+
+
+def _keep_encoded(feature: Any) -> bool:
+    """Turns off the decoding of images, in which `datasets` fetches URLs, and one bad file ends the stream.
+
+    Returns whether there are any.
+    """
+    from datasets import Image
+
+    if isinstance(feature, Image):
+        feature.decode = False
+        return True
+    inner = feature.values() if isinstance(feature, dict) else [feature.feature] if hasattr(feature, "feature") else ()
+    return sum(map(_keep_encoded, inner)) > 0
 
 
 def _records(rows: Iterable[dict[str, Any]], features: Any) -> Iterator[Record]:

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from rollout.errors import InputError
-from rollout.task_files import arrow, text
+from rollout.task_files import arrow, shards, text
 from rollout.task_files.records import Record
 
 _READERS: dict[str, Callable[[Path, Collection[str]], Iterator[Record]]] = {
@@ -30,21 +30,29 @@ class Source:
     records: Callable[[Collection[str]], Iterator[Record]]  # takes the names by which a table's header is known
     fingerprint: Callable[[], str]  # changes when the content does
     rereadable: bool = True  # whether an extra pass is possible, and cheap
+    folder: Path | None = None  # where its images' relative paths start
 
 
 def open_source(name: str | Path, subset: str | None = None, split: str | None = None) -> Source:
     """A file of any other suffix than those known, or a pipe, is taken for JSON Lines."""
     path = Path(name).expanduser()
     reader = _READERS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
+    if (path.is_dir() or shards.is_shard(path)) and not (subset or split) and (found := shards.find_shards(path)):
+        return Source(str(name), lambda _: shards.samples(found), lambda: _digest(found))
     if path.is_dir():
         folder = path.resolve()
-        return Source(str(name), lambda _: arrow.dataset(str(folder), subset, split), lambda: _digest(_files(folder)))
+        return Source(
+            str(name),
+            lambda _: arrow.dataset(str(folder), subset, split),
+            lambda: _digest(_files(folder)),
+            folder=folder,
+        )
     if path.exists():
         if subset or split:
             raise InputError(f"{name} is a file, so `subset` and `split` do not apply")
         records = partial(reader or text.json_lines, path)
         if path.is_file():
-            return Source(str(name), records, lambda: _digest([path]))
+            return Source(str(name), records, lambda: _digest([path]), folder=path.parent)
         return Source(str(name), records, lambda: f"pipe {secrets.token_hex(4)}", rereadable=False)
     hub = _HUB_NAME.fullmatch(str(name))
     if reader or not hub:

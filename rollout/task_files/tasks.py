@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 from rollout.constraints import Constraint, JsonSchema, Regex
 from rollout.errors import InputError, RolloutError
+from rollout.images.messages import IMAGE_COLUMNS, column_images, is_blank
 from rollout.task_files.arrow import without_filled_nulls
-from rollout.task_files.records import Record, folded
+from rollout.task_files.records import Record, first_rows, folded
 from rollout.task_files.sources import Source
 from rollout.task_files.templates import PromptTemplate, TemplateText
 from rollout.types import Task
@@ -18,7 +19,6 @@ from rollout.types import Task
 CONSTRAINT_COLUMNS = ("schema", "regex", "constraint")
 _OWN_COLUMNS = ("prompt", "id", "budget", *CONSTRAINT_COLUMNS)
 _WHOLE = re.compile(r"\d{1,15}(\.00?|(\.\d+)?[eE]\+?\d\d?)?")  # "1.000" may be one or a thousand
-_FIRST_ROWS = 1000  # if none of these is a prompt, the whole source is refused
 
 
 class BadRow(NamedTuple):
@@ -34,7 +34,7 @@ class RowFormat:
         self.template = None if template is None else PromptTemplate(template)
         olds = {folded(new): old for new, old in self.renames.items()}
         self._replaced = {*olds, *olds.values()}
-        needed = map(folded, self.template.names if self.template else ["prompt"])
+        needed = map(folded, (self.template.names or IMAGE_COLUMNS) if self.template else ["prompt"])
         self.prompt_columns = {olds.get(name, name) for name in needed}
 
     def split(self, record: Record) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -47,7 +47,7 @@ class RowFormat:
         columns: dict[str, Any] = {}
         for name, key in names:
             value, is_own = record.values[key], name.lower() in _OWN_COLUMNS
-            if is_own and _is_empty(value):
+            if is_own and is_blank(value):
                 continue
             into, name = (own, name.lower()) if is_own else (columns, name)
             if name in into:
@@ -57,6 +57,8 @@ class RowFormat:
 
     def prompt(self, record: Record, own: dict[str, Any], columns: dict[str, Any]) -> Any:
         if self.template and isinstance(record.values, dict):
+            if not self.template.names and not column_images(columns):
+                raise InputError("it has no image, so prompt_template needs a column in double braces, as {{ text }}")
             return self.template.render(record.values | columns | own)
         if "prompt" not in own:
             (name,) = self.prompt_columns
@@ -75,7 +77,7 @@ def read_tasks(
     """
     form = form or RowFormat()
     records = source.records(form.prompt_columns)
-    first = list(islice(records, _FIRST_ROWS))
+    first = first_rows(records, lambda record: record.values)  # if none of these is a prompt, the source is refused
     tasks = _tasks(chain(first, records), constraint, budget, form)
     bad: list[BadRow] = []
     for row in islice(tasks, len(first)):
@@ -89,7 +91,7 @@ def read_tasks(
     hint = (
         "`columns` and `prompt_template` make prompts of other columns"
         if readable
-        else "A file is UTF-8 JSON Lines, unless its name ends in .json, .csv, .tsv or .parquet"
+        else "A file is UTF-8 JSON Lines, unless its name ends in .json, .csv, .tsv, .parquet or .tar"
     )
     raise InputError(f"{source.name} has no usable row among its first {len(bad)}; {bad[0].cause}. {hint}")
 
@@ -107,7 +109,7 @@ def _tasks(
 ) -> Iterator[Task | BadRow]:
     numbers: dict[str, int] = {}
     for index, record in enumerate(records):
-        task_id = str(index)
+        task_id = record.key or str(index)
         try:
             own, columns = form.split(record)
             task_id = _task_id(own.get("id", index))
@@ -119,10 +121,6 @@ def _tasks(
             yield BadRow(task_id, f"{record.unit} {record.number}: {error}")
         except RecursionError:
             yield BadRow(task_id, f"{record.unit} {record.number}: it is nested too deeply")
-
-
-def _is_empty(value: Any) -> bool:
-    return value in (None, "") or value != value  # pandas writes a gap as NaN
 
 
 def _task_id(value: Any) -> str:
@@ -140,7 +138,7 @@ def _budget(value: Any) -> int:
 
 def row_constraint(row: Mapping[str, Any]) -> Constraint | None:
     """The constraint that a row's "schema", "regex" or "constraint" column gives."""
-    given = [name for name in CONSTRAINT_COLUMNS if not _is_empty(row.get(name))]
+    given = [name for name in CONSTRAINT_COLUMNS if not is_blank(row.get(name))]
     if len(given) > 1:
         raise InputError(f"it has more than one constraint: {', '.join(given)}")
     kinds: dict[str, Any] = {"schema": JsonSchema, "regex": Regex, "constraint": Constraint.from_json}

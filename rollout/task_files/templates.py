@@ -39,8 +39,6 @@ class PromptTemplate:
         except TemplateSyntaxError as error:
             raise InputError(f"prompt_template, line {error.lineno}: {error.message}") from None
         self.names = {name for source in sources for name in meta.find_undeclared_variables(_JINJA.parse(source))}
-        if not self.names:
-            raise InputError("prompt_template uses no column; write one in double braces, as in {{ question }}")
 
     def render(self, columns: Mapping[str, Any]) -> str | list[dict[str, str]]:
         """A missing column is None, which a template can test but not print."""

@@ -6,10 +6,10 @@ import copy
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedConfig
 
 from rollout.backends.embedded.decoder import TreeDecoder
 from rollout.backends.embedded.runners import PlainRunner, Runner, TreeRunner, UnsupportedError
@@ -17,8 +17,12 @@ from rollout.backends.embedded.sampler import Sampler
 from rollout.backends.weights import checked_weights
 from rollout.constraints import Vocabulary
 from rollout.errors import InputError, ModelError, loading
-from rollout.models import context_window, is_autocasting, takes_trees, unwrap
+from rollout.images.features import ImageFeatures
+from rollout.models import context_window, is_autocasting, model_class, processor_for, takes_trees, unwrap
 from rollout.types import Sampling, is_count
+
+if TYPE_CHECKING:
+    from rollout.images.processing import Processor
 
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
 
@@ -37,6 +41,7 @@ class EmbeddedBackend:
         model: Any,
         tokenizer: Any,
         *,
+        processor: Processor | None = None,
         kv_cache_gb: float = 4.0,
         max_samples: int = 512,
         max_step_tokens: int | None = None,
@@ -50,7 +55,7 @@ class EmbeddedBackend:
             or not (max_step_tokens is None or is_count(max_step_tokens))
         ):
             raise InputError("kv_cache_gb, max_samples and max_step_tokens must be above 0")
-        self.model, self.tokenizer, self.version = model, tokenizer, 0
+        self.model, self.tokenizer, self.processor, self.version = model, tokenizer, processor, 0
         self._snapshot: Any = None
         self.vocabulary = Vocabulary.for_model(tokenizer, model)
         self._kv_cache_gb, self._max_samples, self._max_step_tokens = kv_cache_gb, max_samples, max_step_tokens
@@ -87,6 +92,7 @@ class EmbeddedBackend:
         model: Any,
         *,
         tokenizer: Any = None,
+        processor: Any = None,
         dtype: str | torch.dtype = "auto",
         device: str | None = None,
         revision: str | None = None,
@@ -101,6 +107,9 @@ class EmbeddedBackend:
             model = _load(model, dtype, device or ("cuda" if torch.cuda.is_available() else "cpu"), revision)
         elif kind not in ("auto", str(model.dtype)[6:]) or (device and not str(model.device).startswith(str(device))):
             raise InputError(f"the model is loaded as {model.dtype} on {model.device}; convert it before passing it")
+        processor = processor_for(model.config, processor, model.name_or_path, revision)
+        if tokenizer is None and processor:
+            tokenizer = processor.tokenizer
         if tokenizer is None and not model.name_or_path:
             raise InputError("pass tokenizer=, since the model was not loaded from a name or a folder")
         if not hasattr(tokenizer, "get_vocab"):
@@ -108,7 +117,7 @@ class EmbeddedBackend:
                 tokenizer = AutoTokenizer.from_pretrained(
                     tokenizer or model.name_or_path, revision=None if tokenizer else revision
                 )
-        return cls(model, tokenizer, **options)
+        return cls(model, tokenizer, processor=processor, **options)
 
     def check_sampling(self, sampling: Sampling) -> None:
         """It serves all settings."""
@@ -121,9 +130,19 @@ class EmbeddedBackend:
             if snapshot:
                 self._snapshot = copy.deepcopy(self.model)
                 runner = type(runner)(self._snapshot)
+            images = (
+                ImageFeatures(self._snapshot if snapshot else self.model, self.processor) if self.processor else None
+            )
             with runner.running(slots):
                 yield TreeDecoder(
-                    self.vocabulary, runner, Sampler(), slots, self._max_samples, step_tokens, lambda: self.version
+                    self.vocabulary,
+                    runner,
+                    Sampler(),
+                    slots,
+                    self._max_samples,
+                    step_tokens,
+                    lambda: self.version,
+                    images,
                 )
         finally:
             self._snapshot = None
@@ -149,9 +168,8 @@ def _load_weights(model: Any, state_dict: Mapping[str, Any]) -> None:
 def _load(name: Any, dtype: str | torch.dtype, device: str, revision: str | None) -> Any:
     with loading(f"{name} on {device}"):
         torch.empty(0, device=device)  # a missing device is found before the long wait
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            name, dtype=dtype, revision=revision, output_loading_info=True
-        )
+        kind = PreTrainedConfig.get_config_dict(name, revision=revision)[0].get("model_type")  # an adapter has none
+        loaded: Any = model_class(kind).from_pretrained(name, dtype=dtype, revision=revision, output_loading_info=True)
     model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise ModelError(f"{name} lacks {len(missing)} weights, such as {missing[0]}, which would be random")

@@ -6,13 +6,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
 
 from rollout.backends import Finished, Request, Sample, Take
 from rollout.backends.embedded.attention import Segment
 from rollout.backends.embedded.runners import Runner
-from rollout.backends.embedded.sampler import Draw, Row, Sampler
+from rollout.backends.embedded.sampler import Draw, Row, Sampler, Wanted
 from rollout.backends.embedded.slots import SharedPrompts, SlotPool, Slots
 from rollout.constraints import Cursor, Vocabulary
+from rollout.images import prefix_keys
+from rollout.images.features import ImageFeatures
 
 _OWN_FIELDS = ("cursor", "tokens", "slots", "logprobs", "choices", "versions")  # which a fork copies
 
@@ -21,6 +25,7 @@ _OWN_FIELDS = ("cursor", "tokens", "slots", "logprobs", "choices", "versions")  
 class _Group:
     request: Request
     start: Cursor
+    prompt: NDArray[np.int64]  # with images' keys in place of their placeholders, so that two images share nothing
     samples: dict[int, Sample] = field(default_factory=dict)
     admitted: int = 0  # a group that is too large to run at once is admitted in parts
 
@@ -68,6 +73,7 @@ class TreeDecoder:
         max_samples: int,
         max_step_tokens: int,
         version: Callable[[], int],
+        images: ImageFeatures | None = None,
     ) -> None:
         self._vocabulary, self._runner, self._sampler, self._pool = vocabulary, runner, sampler, SlotPool(slots)
         self._max_samples, self._max_step_tokens = max_samples, max_step_tokens
@@ -75,7 +81,7 @@ class TreeDecoder:
         self._waiting: _Group | None = None
         self._finished: list[_Group] = []
         self._prompts = SharedPrompts(self._pool, max_samples)
-        self._version, self._stale = version, False
+        self._version, self._stale, self._images = version, False, images
 
     def step(self, take: Take) -> list[Finished]:
         if self._stale:
@@ -102,6 +108,8 @@ class TreeDecoder:
 
     def interrupt(self) -> None:
         self._stale = True
+        if self._images:
+            self._images.hold(())
         while self._prompts.evict():
             pass
 
@@ -124,7 +132,13 @@ class TreeDecoder:
         self._stale = False
 
     def _fill(self, segments: list[Segment]) -> None:
-        self._sampler.draw([], lambda wanted: self._runner.logits(segments, [], wanted, self._pool.touched))
+        self._sampler.draw([], lambda wanted: self._logits(segments, [], wanted))
+
+    def _logits(self, segments: list[Segment], ready: list[int], wanted: list[Wanted]) -> list[Tensor]:
+        if self._images:
+            groups = {branch.group for branch in self._branches} | {self._waiting}
+            self._images.hold(image for group in groups if group for image in group.request.images)
+        return self._runner.logits(segments, ready, wanted, self._pool.touched, self._images)
 
     def _schedule(self, take: Take) -> list[tuple[_Branch, Segment]]:
         """Gives the step's tokens to the running branches, oldest first, and what is left to new prompts."""
@@ -138,7 +152,8 @@ class TreeDecoder:
             if self._waiting is None:
                 if (request := take()) is None:
                     break
-                self._waiting = _Group(request, request.constraint.compile(self._vocabulary).start(request.budget))
+                start = request.constraint.compile(self._vocabulary).start(request.budget)
+                self._waiting = _Group(request, start, prefix_keys(request.prompt, request.images))
             if samples is None or reserved is None:
                 samples = sum(len(branch.members) for branch in self._branches)
                 reserved = sum(branch.reserved for branch in self._branches)
@@ -155,7 +170,7 @@ class TreeDecoder:
         request = group.request
         left = len(request.seeds) - group.admitted
         while True:
-            shared = self._prompts.longest_prefix(request.prompt[:-1])  # the last token is run for its logits
+            shared = self._prompts.longest_prefix(group.prompt[:-1])  # the last token is run for its logits
             slots = self._pool.available - reserved - len(request.prompt) + len(shared)
             if slots >= min(left, samples) * request.budget or not self._prompts.evict():
                 break
@@ -168,7 +183,7 @@ class TreeDecoder:
         path = np.empty(len(request.prompt) + request.budget, np.int32)
         path[: len(shared)] = shared
         self._pool.share(shared)
-        branch = _Branch(group, members, group.start.copy(), request.prompt.tolist(), path, len(shared), [], [], [])
+        branch = _Branch(group, members, group.start.copy(), group.prompt.tolist(), path, len(shared), [], [], [])
         group.admitted += count
         if count == left:
             self._waiting = None
@@ -179,7 +194,7 @@ class TreeDecoder:
         start, stop = branch.fed, min(len(branch.tokens), branch.fed + room)
         branch.slots[start:stop] = self._pool.take(stop - start)
         branch.fed, group = stop, branch.group
-        prompt = group.request.prompt
+        prompt = group.prompt
         if start < len(prompt) <= stop:
             self._prompts.offer(id(group), prompt, branch.slots[: len(prompt)])
         return Segment(branch.tokens, branch.slots, start, stop, id(group))
@@ -192,9 +207,7 @@ class TreeDecoder:
             seeds = [request.seeds[member] for member in branch.members]
             rows.append(Row(branch.cursor.mask, request.sampling, seeds, len(branch.logprobs)))
         segments = [segment for _, segment in batch]
-        draws = self._sampler.draw(
-            rows, lambda wanted: self._runner.logits(segments, ready, wanted, self._pool.touched)
-        )
+        draws = self._sampler.draw(rows, lambda wanted: self._logits(segments, ready, wanted))
         children = {
             batch[index][0]: self._split(batch[index][0], drawn) for index, drawn in zip(ready, draws, strict=True)
         }

@@ -19,6 +19,7 @@ from rollout.backends.embedded.attention import KeyValues, Segment, Step
 from rollout.backends.embedded.cpu.arrays import DTYPES
 from rollout.backends.embedded.cpu.layers import accelerate
 from rollout.backends.embedded.sampler import Wanted
+from rollout.images.features import ImageFeatures
 from rollout.models import evaluating, head_logits, takes_trees
 
 
@@ -37,21 +38,28 @@ class PlainRunner:
     def running(self, slots: int) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def logits(self, segments: list[Segment], ready: list[int], wanted: list[Wanted], touched: int) -> list[Tensor]:
+    def logits(
+        self,
+        segments: list[Segment],
+        ready: list[int],
+        wanted: list[Wanted],
+        touched: int,
+        images: ImageFeatures | None = None,
+    ) -> list[Tensor]:
         """Runs the segments. Row r of `wanted` is the last token of `segments[ready[r]]`."""
         if not ready:
             return []
-        rows = self.last_logits([segments[index].tokens for index in ready])
+        rows = self.last_logits([segments[index].tokens for index in ready], images)
         return [rows[indices] if columns is None else rows[indices][:, columns] for indices, columns in wanted]
 
-    def last_logits(self, sequences: list[list[int]]) -> Tensor:
+    def last_logits(self, sequences: list[list[int]], images: ImageFeatures | None = None) -> Tensor:
         model, rows = self._model, []
         options = {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
         # Outside inference mode, so that whatever the model caches can still take part in training.
         with torch.inference_mode(False), evaluating(model):
             for tokens in sequences:
                 ids = torch.tensor([tokens], device=model.device)
-                output = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, **options)
+                output = model(**_inputs(ids, images), attention_mask=torch.ones_like(ids), use_cache=False, **options)
                 rows.append(output.logits[0, -1].clone())
         return torch.stack(rows)
 
@@ -83,16 +91,17 @@ class TreeRunner:
         if not takes_trees(model):
             raise UnsupportedError(f"Tree decoding is not verified for this {model.config.model_type} model")
         self._model, self._store = model, KeyValues(0)
-        self._width, self._device = model.config.vocab_size, model.device
+        self._width, self._device = model.config.get_text_config().vocab_size, model.device
         self.use_kernel = model.device.type == "cpu" and model.dtype in DTYPES
         self.bytes_per_token = self._probe()
 
     @contextmanager
     def running(self, slots: int) -> Iterator[None]:
         """The twin is made anew for each call, so that it follows the model's adapters and modules."""
-        self._twin = _twin(self._model, self._model.config, copy.copy(self._model.config))
+        config = self._model.config.get_text_config()
+        self._twin = _twin(self._model, config, copy.copy(config))
         base = self._twin.get_base_model() if hasattr(self._twin, "get_base_model") else self._twin
-        base.set_attn_implementation(attention.NAME)
+        (base if config is self._model.config else base.get_decoder()).set_attn_implementation(attention.NAME)
         self._head = _WantedHead(base.get_output_embeddings())
         base.set_output_embeddings(self._head)
         if self.use_kernel:
@@ -103,7 +112,14 @@ class TreeRunner:
         finally:
             self._store = KeyValues(0)
 
-    def logits(self, segments: list[Segment], ready: list[int], wanted: list[Wanted], touched: int) -> list[Tensor]:
+    def logits(
+        self,
+        segments: list[Segment],
+        ready: list[int],
+        wanted: list[Wanted],
+        touched: int,
+        images: ImageFeatures | None = None,
+    ) -> list[Tensor]:
         device = self._device
         step = Step(segments, self._store, touched, device, self.use_kernel)
         last = step.ends[ready] - 1
@@ -112,7 +128,7 @@ class TreeRunner:
             for rows, columns in wanted
         ]
         flat = self._twin(
-            input_ids=step.tokens[None], position_ids=step.positions[None], use_cache=False, tree_step=step
+            **_inputs(step.tokens[None], images), position_ids=step.positions[None], use_cache=False, tree_step=step
         ).logits[0, 0]
         shapes = [(len(rows), self._width if columns is None else len(columns)) for rows, columns in wanted]
         parts = flat.split([height * width for height, width in shapes]) if wanted else ()
@@ -138,6 +154,14 @@ class TreeRunner:
         if not size or gap > (1e-3 if found.dtype == torch.float32 and not mixed_precision else 0.25):
             raise UnsupportedError("Tree decoding disagrees with this model's plain forward pass")
         return size
+
+
+def _inputs(keys: Tensor, images: ImageFeatures | None) -> dict[str, Tensor]:
+    if not images or not (keys < 0).any():
+        return {"input_ids": keys}
+    # The model itself, not a twin: transformers hooks a vision tower the first time that it wants its hidden states.
+    with torch.inference_mode(False), evaluating(images.model):
+        return {"inputs_embeds": images.fill(images.model.get_input_embeddings()(images.token_ids(keys)), keys)}
 
 
 def _twin(module: Any, config: Any, own_config: Any) -> Any:

@@ -32,7 +32,11 @@ class RayBackend:
     def __init__(
         self, pool: Pool, described: Description, source: Any, choices: int, room: int, cleanup: ExitStack
     ) -> None:
-        self.tokenizer, self.length_limit = described.tokenizer, described.length_limit
+        self.tokenizer, self.processor, self.length_limit = (
+            described.tokenizer,
+            described.processor,
+            described.length_limit,
+        )
         self.vocabulary = Vocabulary.from_tokenizer(self.tokenizer, described.end_token_ids, described.vocabulary_size)
         # `sync_weights` sends the adapters of this model as they are, and merges those of any other.
         self.model = source if hasattr(source, "merge_and_unload") else None

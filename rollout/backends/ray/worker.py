@@ -34,6 +34,7 @@ class Description:
     """What the driver needs to know of the workers' model."""
 
     tokenizer: Any
+    processor: Any
     end_token_ids: tuple[int, ...]
     vocabulary_size: int
     length_limit: tuple[int, str]
@@ -63,7 +64,9 @@ class Worker:
 
     async def describe(self) -> Description:
         backend, vocabulary = self._backend, self._backend.vocabulary
-        return Description(backend.tokenizer, vocabulary.end_token_ids, vocabulary.size, backend.length_limit)
+        return Description(
+            backend.tokenizer, backend.processor, vocabulary.end_token_ids, vocabulary.size, backend.length_limit
+        )
 
     async def check_sampling(self, sampling: Sampling) -> InputError | None:
         """The driver reads only one worker's answer, and Ray would log the others' if they were raised."""

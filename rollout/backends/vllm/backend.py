@@ -17,10 +17,11 @@ from rollout.backends.loop import LoopSession
 from rollout.backends.vllm import params
 from rollout.backends.vllm.checks import checked_sample, probe
 from rollout.backends.vllm.engines import Engine, LocalEngine, ServerEngine
+from rollout.backends.vllm.prompts import Prompt
 from rollout.backends.vllm.weights import Checkpoints, EngineWeights
 from rollout.constraints import Cursor, Vocabulary
 from rollout.errors import BackendError, InputError, loading
-from rollout.models import context_window
+from rollout.models import context_window, processor_for
 from rollout.types import Sampling, is_count
 
 T = TypeVar("T")
@@ -35,12 +36,13 @@ class VllmBackend:
         self,
         connect: Callable[[], Engine],
         tokenizer: Any,
+        processor: Any,
         config: Any,
         generation_config: Any,
         max_samples: int,
         weights_dir: str | Path | None,
     ) -> None:
-        self.tokenizer, self._max_samples = tokenizer, max_samples
+        self.tokenizer, self.processor, self._max_samples = tokenizer, processor, max_samples
         self.vocabulary = Vocabulary.for_model(
             tokenizer, SimpleNamespace(config=config, generation_config=generation_config)
         )
@@ -90,6 +92,9 @@ class VllmBackend:
                 generation = GenerationConfig.from_pretrained(name, revision=revision or "main")
             except OSError:  # the file is optional
                 generation = GenerationConfig.from_model_config(config)
+        if "mm_processor_kwargs" in engine_options:  # or the trainer would never learn of them
+            raise InputError("give the processor's options as processor_kwargs, not as mm_processor_kwargs")
+        processor = processor_for(config, None, name, revision)  # the one that vLLM loads
         if (dtype := str(engine_options.pop("dtype", "auto")).removeprefix("torch.")) != "auto":
             config.dtype = dtype
         if gigabytes := engine_options.pop("kv_cache_gb", None):
@@ -101,7 +106,7 @@ class VllmBackend:
             source = tokenizer.name_or_path or name
             return LocalEngine(name, tokenizer=source, revision=revision, dtype=dtype, **engine_options)
 
-        return cls(connect, tokenizer, config, generation, max_samples, weights_dir)
+        return cls(connect, tokenizer, processor, config, generation, max_samples, weights_dir)
 
     @property
     def version(self) -> int:
@@ -166,7 +171,7 @@ class VllmBackend:
         # vLLM does not say how many tokens it kept, so it lists them, with room for those that tie with the last.
         reported = min(2 * top_k + 16, self.vocabulary.size) if (top_k := request.sampling.top_k) else 0
         fields |= {"max_tokens": start.remaining, "logprobs": reported, "detokenize": False}
-        prompt = request.prompt.tolist() + forced
+        prompt = Prompt(request.prompt.tolist() + forced, request.images)
         try:
             async with asyncio.TaskGroup() as group:
                 tasks = []
@@ -178,7 +183,7 @@ class VllmBackend:
             raise failures.exceptions[0] from None
         return [task.result() for task in tasks]
 
-    async def _sample(self, prompt: list[int], fields: dict[str, Any], start: Cursor, forced: list[int]) -> Sample:
+    async def _sample(self, prompt: Prompt, fields: dict[str, Any], start: Cursor, forced: list[int]) -> Sample:
         assert self._engine
         for _ in range(1 + _RESENDS):
             await self._probe_again()

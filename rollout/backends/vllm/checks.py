@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from rollout.backends import Sample
 from rollout.backends.vllm.engines import MINUS_INFINITY, Completion, Engine, RefusedError
 from rollout.backends.vllm.params import request_fields
+from rollout.backends.vllm.prompts import Prompt
 from rollout.constraints import Cursor, Regex, Vocabulary
 from rollout.errors import BackendError, ConstraintError
 from rollout.types import Sampling
@@ -18,7 +19,7 @@ async def probe(engine: Engine, vocabulary: Vocabulary) -> None:
     """Asks for the likeliest digit. Only the mask gives a digit, and only processed logprobs make it certain."""
     digit = Regex("[0-9]")
     automaton = digit.compile(vocabulary)
-    prompt, budget = automaton.shortest()[:1], automaton.min_tokens
+    prompt, budget = Prompt(automaton.shortest()[:1]), automaton.min_tokens
 
     async def ask(**spec: None) -> Completion:
         fields = request_fields(digit, budget, vocabulary, Sampling(top_p=1e-3), **spec)

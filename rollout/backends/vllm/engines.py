@@ -12,12 +12,14 @@ from uuid import uuid4
 import aiohttp
 
 from rollout.backends.vllm.params import to_params
+from rollout.backends.vllm.prompts import Prompt
 from rollout.errors import BackendError, InputError, loading
-from rollout.vllm_plugin import RELOAD
+from rollout.vllm_plugin import RELOAD, release
 
 MINUS_INFINITY = -9999.0  # as it arrives over HTTP
 
 _QUICKEST_RESTART = 5  # seconds
+_TAKES_OPTIONS = (0, 36)
 _RETRIED = (429, 502, 503, 504)
 _FLAGS = {"/inference/v1/generate": "--enable-scale-out", "/pause": "VLLM_SERVER_DEV_MODE=1"}
 
@@ -58,16 +60,17 @@ class LocalEngine:
     async def context_window(self) -> int:
         return self._llm.model_config.max_model_len
 
-    async def generate(self, prompt: list[int], fields: dict[str, Any]) -> Completion:
+    async def generate(self, prompt: Prompt, fields: dict[str, Any]) -> Completion:
         from vllm.sampling_params import RequestOutputKind
 
         params = to_params(fields | {"output_kind": RequestOutputKind.FINAL_ONLY})
         try:
-            async for result in self._llm.generate({"prompt_token_ids": prompt}, params, uuid4().hex):
+            async for result in self._llm.generate(dict(prompt.for_engine), params, uuid4().hex):
                 output = result.outputs[0]
         except Exception as error:
             kind = BackendError if self._llm.errored else RefusedError
             raise kind(f"vLLM failed: {type(error).__name__}: {error.__cause__ or error}") from error
+        prompt.check(result.prompt_token_ids)
         steps = list(zip(output.token_ids, output.logprobs or (), strict=False))
         return Completion(
             list(output.token_ids),
@@ -104,6 +107,7 @@ class ServerEngine:
     def __init__(self, model: str, url: str, timeout: float, retries: int) -> None:
         self._model, self._url, self._retries = model, url.rstrip("/").removesuffix("/v1"), retries
         self._open, self._heard, self._was_down = 0, time.monotonic(), False
+        self._takes_options = False
         key = os.getenv("VLLM_API_KEY")
         self._client = aiohttp.ClientSession(
             # The server drops a connection after 5 idle seconds, so one that old is not worth the risk.
@@ -124,8 +128,13 @@ class ServerEngine:
             raise BackendError(f"{self._url} serves {served['id']}, not {self._model}; see --served-model-name")
         return served["max_model_len"]
 
-    async def generate(self, prompt: list[int], fields: dict[str, Any]) -> Completion:
-        reply = await self._call("POST", "/inference/v1/generate", {"token_ids": prompt, "sampling_params": fields})
+    async def generate(self, prompt: Prompt, fields: dict[str, Any]) -> Completion:
+        if prompt.options and not self._takes_options:
+            if release((await self._call("GET", "/version"))["version"]) < _TAKES_OPTIONS:
+                raise BackendError("before vLLM 0.36, a server ignores a request's processor_kwargs")
+            self._takes_options = True
+        reply = await self._call("POST", "/inference/v1/generate", prompt.for_server | {"sampling_params": fields})
+        prompt.check(reply.get("prompt_token_ids"))
         choice = reply["choices"][0]
         steps = (choice["logprobs"] or {}).get("content") or ()
         return Completion(

@@ -11,11 +11,11 @@ from typing import Any
 from uuid import uuid4
 
 import torch
-from transformers import AutoModelForCausalLM
 
 from rollout.backends.vllm.engines import Engine
 from rollout.backends.weights import checked_weights
 from rollout.errors import BackendError, InputError
+from rollout.models import model_class
 
 AS_STARTED = "default"  # vLLM's tag for the weights that it loaded itself
 
@@ -33,7 +33,7 @@ class Checkpoints:
     def write(self, state_dict: Mapping[str, Any]) -> Path:
         if self._folder is None:
             with torch.device("meta"):
-                self._skeleton = AutoModelForCausalLM.from_config(self._config)
+                self._skeleton = model_class(self._config.model_type).from_config(self._config)
             self._folder = tempfile.TemporaryDirectory(prefix="reach-rollout-", dir=self._parent)
         own = self._skeleton.state_dict(keep_vars=True)
         weights = {name: value.to("cpu", own[name].dtype) for name, value in checked_weights(own, state_dict).items()}
