@@ -33,7 +33,7 @@ def with_template(tokenizer, template):
 class Scripted:
     """Draws each token by `policy(request, cursor, tokens, rng)`, and logs every prompt with its sample."""
 
-    length_limit = (100_000, "the test's limit")
+    length_limit, processor = (100_000, "the test's limit"), None
 
     def __init__(self, tokenizer, policy):
         self.tokenizer, self.vocabulary, self.version = tokenizer, Vocabulary.from_tokenizer(tokenizer), 0

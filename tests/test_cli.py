@@ -237,7 +237,7 @@ def test_flags_for_columns_templates_and_weights(generate):
 def test_the_backend_gets_only_the_options_that_were_set_and_the_run_no_secret(tmp_path, monkeypatch):
     seen = []
     monkeypatch.setattr(
-        "rollout.manager.load_backend", lambda *given, **options: seen.append((given, options)) or Mock()
+        "rollout.manager.load_backend", lambda *given, **options: seen.append((given, options)) or Mock(processor=None)
     )
     options = {"api_key": "hunter2", "max_step_tokens": 9}
     config = Config(

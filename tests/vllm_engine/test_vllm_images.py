@@ -53,7 +53,8 @@ def test_in_process(vlm_folder, processor):
                 model = choices[(manager.version + 1) % 2]
                 models[manager.update_weights(model.state_dict())] = model
         (t,) = manager.score(result, request, pending.result()).result()
-        assert len(versions := set(t.versions[t.prompt_length :])) > 1
+        versions = set(t.versions[t.prompt_length :])
+        assert len(versions) > 1
         for number in versions:
             assert_plain(models[number], processor, task.prompt, t, 1e-3, t.versions == number, **ONE_TILE)
 
