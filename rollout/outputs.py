@@ -7,13 +7,17 @@ from typing import IO
 
 from rollout.errors import InputError
 from rollout.runs import new_file
+from rollout.runs.files import SETTINGS_FILE, SHARDS
 
 
 def unused(path: str | Path) -> Path:
-    """The path, in a folder that exists by now."""
-    path = Path(path).expanduser()
+    """The absolute path, in a folder that exists by now."""
+    path = Path(path).expanduser().absolute()
     if path.exists() or path.is_symlink():
         raise InputError(f"{path} exists; nothing is overwritten, so choose another name")
+    for folder in path.resolve().parents:
+        if (folder / SETTINGS_FILE).is_file() and any(folder.glob(SHARDS)):
+            raise InputError(f"{path} is inside the run {folder}, where it would be read as data; choose another place")
     path.parent.mkdir(parents=True, exist_ok=True)
     return path
 

@@ -77,6 +77,18 @@ def own_alarm():
     time.sleep(1000)
 
 
+class UnprintableError(Exception):
+    def __str__(self):
+        raise AttributeError
+
+
+def raising(error):
+    def action():
+        raise error
+
+    return plain(action)
+
+
 async def exits():
     sys.exit(1)
 
@@ -89,6 +101,8 @@ async def cancelled():
     ("reward", "threads", "cause"),
     [
         (plain(lambda: 1 / 0), 0, "ZeroDivisionError"),
+        (raising(UnprintableError()), 0, "UnprintableError"),
+        (raising(OSError("429 for 'http://me:pw@judge.test/v1?key=k'")), 0, "'http://judge.test/v1?key=hidden'"),
         (plain(sys.exit), 0, "SystemExit"),
         (plain(sys.exit), 2, "SystemExit"),
         (awaiting(exits), 0, "SystemExit"),
@@ -157,6 +171,13 @@ def test_groups_are_scored_at_the_same_time():
         assert [future.result()[0].reward for future in futures] == [1] * 5
 
 
+def test_async_rewards_do_not_queue_for_threads():
+    meeting = threading.Barrier(256)
+    rewards = Rewards(awaiting(lambda: asyncio.to_thread(meeting.wait)), timeout=20)
+    futures = [submit(rewards, "bad") for _ in range(256)]
+    assert [future.result()[0].reward for future in futures] == [1] * 256
+
+
 def test_plain_functions_run_one_at_a_time_for_callers_on_other_threads():
     lock = threading.Lock()
 
@@ -209,6 +230,26 @@ def call(**arguments):
             ["", "1200 or 1201", "-1200", "-$1200", "1200 ####", "200", "1200.001", "1/0", "9" * 5000, "1e999999999"],
         ),
         (numeric_match, 1 / 3, ["1/3", "0.3333333", r"\boxed{\frac{1}{3}}"], ["0.33", "3"]),
+        (
+            numeric_match,
+            2,
+            [
+                r"\boxed{x = 2}",
+                r"\sqrt{4} is $2$.",
+                r"\boxed{2\text{ cm}^2}",
+                r"2^\circ",
+                r"\(\frac{3.0}{1.5}\)",
+                "**2**",
+            ],
+            [r"\boxed{2\pi}", r"\sqrt{2}", r"\frac{\pi}{2}", "2 million", r"-\$2", "\N{EN DASH}2", "2 π", "3^2", "2x"],
+        ),
+        (
+            numeric_match,
+            2,
+            [r"1 \times 2 = 2"],
+            [r"\boxed{1, 2}", r"\boxed{2} \boxed{\frac{\sqrt{2}}{2}}", r"\boxed{- 2}"],
+        ),
+        (numeric_match, "10 thousand", [r"\boxed{10\,000}", r"\boxed{10,\!000}", "0.01 Million"], ["10"]),
         (numeric_match, 10**20 + 1, [str(10**20 + 1)], [str(10**20)]),
         (
             json_match,
@@ -246,14 +287,17 @@ def test_built_in_rewards(reward, answer, right, wrong):
     texts, expected = right + wrong, [1] * len(right) + [0] * len(wrong)
     assert reward(texts, [answer] * len(texts)) == expected
     assert reward([[{"role": "assistant", "content": text}] for text in texts], [answer] * len(texts)) == expected
-    assert reward(["a"], [None]) == [None]
+    assert reward(["a"], [None]) == reward(["a"], [""]) == [None]
 
 
 @pytest.mark.parametrize(
     ("reward", "answer"),
     [
         (numeric_match, "1,5"),
-        (numeric_match, ""),
+        (numeric_match, "0,125"),
+        (numeric_match, r"\sqrt{2}"),
+        (numeric_match, r"\frac{\pi}{2}"),
+        (call_match, {"name": "f", "args": {"x": 1}}),
         (json_match, "{"),
         (call_match, {"x": 1}),
         (arguments_match, {"x": 1}),

@@ -99,6 +99,40 @@ def test_a_second_writer_and_a_folder_of_other_files_are_refused(tmp_path):
     assert os.listdir(tmp_path) == ["run"]
 
 
+def test_a_writer_whose_folder_was_deleted_leaves_the_next_run_alone(tmp_path):
+    old = RunWriter(tmp_path / "run", {"seed": 1})
+    old.add(replace(RESULT, group=RESULT.group[:1]))
+    shutil.rmtree(tmp_path / "run")
+    with RunWriter(tmp_path / "run", {"seed": 2}) as new:
+        new.add(RESULT)
+        new.flush()
+        for write in (old.forget_failures, lambda: old.add_failure("a", "b"), old.close):
+            with pytest.raises(InputError, match="was deleted"):
+                write()
+    assert (len(list(read_run(tmp_path / "run"))), read_settings(tmp_path / "run")["seed"]) == (2, 2)
+
+
+def test_a_run_stays_in_its_folder_and_takes_no_export(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    with RunWriter("run", {}) as writer:
+        os.chdir("run")
+        writer.add(RESULT)
+    assert len(list(read_run("."))) == 2
+    assert main(["export", ".", "--output", "out/rl.parquet"]) == 2
+    assert "inside the run" in capsys.readouterr().err
+    assert not Path("out").exists()
+
+
+def test_a_retry_that_is_interrupted_leaves_the_run_incomplete(tmp_path):
+    with RunWriter(tmp_path, {}) as writer:
+        writer.add(RESULT)
+        writer.add_failure("a", "b")
+    writer = RunWriter(tmp_path, {})
+    writer.forget_failures()
+    writer.close(complete=False)
+    assert not read_settings(tmp_path)["complete"]
+
+
 def test_any_settings_are_recognised_again(tmp_path):
     rng = random.Random(0)
     pieces = [" ", "  ", "\n", "\t", "\x85", "\u2028", "\0", "é", "😀", "#", ": ", "'", '"', "\\", "no", "1", "a" * 50]

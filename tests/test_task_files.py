@@ -14,7 +14,8 @@ import pyarrow.parquet as pq
 import pytest
 from support import PERSON, closed
 
-from rollout import Choice, InputError, JsonSchema, Regex, Task
+from rollout import Choice, InputError, JsonSchema, Regex, RewardError, Task
+from rollout.rewards import exact_match, numeric_match
 from rollout.task_files import BadRow, RowFormat, open_source, read_tasks, text
 
 CHAT = [{"role": "user", "content": 'Who; "and", why?\n'}]
@@ -194,6 +195,9 @@ def test_a_bad_row_is_refused_alone(read, name, content, cause):
         ("p.csv", "prompt\na".encode("utf-16"), "not valid UTF-8"),
         ("p.csv", 'prompt\na\n"b\nc\nd', "line 3: its quotes"),
         ("p.csv", "prompt,a,a\n1,2,3", "two columns"),
+        ("p.csv", "Prompt,,\nby Ann,,\nid,prompt,answer\n1,a,2", "line 1 or 3 may be the header"),
+        ("p.tsv", 'prompt\tanswer\n"To be\t1\nplain\t2\nsize 5"\t3', "line 2: its quote may"),
+        ("p.json", pd.DataFrame({"prompt": ["a", "b"]}).to_json(), 'orient="records"'),
         ("p.parquet", "prompt", "cannot be read"),
         ("p.jsonl.gz", gzip.compress(lines(ROWS).encode(), mtime=0)[:-9], "cannot be read"),
     ],
@@ -211,3 +215,54 @@ def test_a_file_that_changes_while_it_is_read_stops_the_reading(tmp_path):
     (tmp_path / "p").write_text(lines([{"prompt": "b"}] * 2000))
     with pytest.raises(InputError, match="was changed"):
         list(rows)
+
+
+ROW = {"q": "a", "null": None, "empty": "", "range": "1-5", "o": {"items": [1], "gap": None}, "list": [None]}
+
+
+@pytest.mark.parametrize(
+    ("template", "prompt"),
+    [
+        ("{{ hint|default('x') }}{{ null|default('y') }}{{ empty|default('z') }}{{ o.gap|default(0) }}", "xyz0"),
+        ("{{ q }}{{ hint or '' }}{{ '!' if null }}{% if null is none and not o.keys %}?{% endif %}", "a?"),
+        ("{{ range }} {{ o.items }} {{ o }}", '1-5 [1] {"items": [1], "gap": null}'),
+        ("{% for i in range(2) %}{{ loop.index }}{{ q.upper() }}{% endfor %}{{ '{}'.format(q) }}", "1A2Aa"),
+        *[(f"{{{{ {use} }}}}", None) for use in ("typo|trim", "q ~ null", "empty", "o.gap|trim", "list|join")],
+        *[(f"{{{{ {use} }}}}", None) for use in ("o.keys", "q ~ q.upper", "dict", "null|tojson", "q|map('upper')")],
+    ],
+)
+def test_a_template_prints_only_values(read, template, prompt):
+    if prompt:
+        assert read("p", lines([ROW]), None, template)[0].prompt == prompt
+    else:
+        with pytest.raises(InputError, match="prompt_template fails"):
+            read("p", lines([ROW]), None, template)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("p.csv", 'Prompt,,\n,,\nn,prompt,answer\n1,"a, b",1\n2,c,\n'),
+        ("p.csv", "Prompt\nprompt;answer\na, b;1\nc;\n"),
+        ("p.csv", 'prompt,answer\n"a, b",1\nAnswer,PROMPT\n,c\n'),
+        ("p.csv", '"notes\n(optional)",prompt,answer,"more\nnotes"\nx,"a, b",1,\nx,c,,\n'),
+        ("p.tsv", 'prompt\tanswer\tnote\na, b\t1\t"two\nlines"\nc\t\t5"\n'),
+        ("p.json", '{"prompt": "a, b",\n "answer": "1"}\n{"prompt": "c",\n "answer": null}\n'),
+        ("p.json", '{"prompt": "a, b", "answer": "1"}\n{\n"prompt": "c", "answer": null}'),
+    ],
+)
+def test_titles_headers_and_line_breaks(read, name, content):
+    assert [(task.prompt, task.columns["answer"]) for task in read(name, content)] == [("a, b", "1"), ("c", None)]
+
+
+def test_one_column_of_a_tsv_file_may_have_commas(read):
+    assert [task.prompt for task in read("p.tsv", "prompt\na, b\nc")] == ["a, b", "c"]
+
+
+def test_answers_in_a_table_score_as_they_were_meant(read):
+    table = 'prompt;answer\na;\nb;"[""4"", ""four""]"\nc;[\'x\', \'4\']\nd;4.0\ne;[4, 5]\nf;1,125'
+    answers = [task.columns["answer"] for task in read("p.csv", table)]
+    assert exact_match(["4"] * 7, [*answers, '["4"]']) == [None, 1, 1, 1, 0, 0, 0]
+    with pytest.raises(RewardError, match="decimal comma"):
+        numeric_match(["1125"], answers[-1:])
+    assert numeric_match(["1125"], [read("p.csv", 'prompt,answer\na,"1,125"')[0].columns["answer"]]) == [1]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from rollout.cli.config import Config
 from rollout.errors import InputError
 from rollout.metrics import sample_metrics, sample_table
+from rollout.redaction import redacted
 from rollout.runs import RunWriter, read_settings
 from rollout.types import Trajectory
 
@@ -30,13 +32,15 @@ def wandb_log(settings: Config, writer: RunWriter) -> Iterator[Callable[[Rollout
     import wandb
 
     recorded = read_settings(writer.folder)
+    sys.argv = redacted(sys.argv)  # wandb uploads the command line, and has no public setting that stops it
     try:
         run = wandb.init(
             project=settings.wandb,
-            name=writer.folder.resolve().name,
+            name=writer.folder.name,
             job_type="generate",
             id=recorded.get("wandb_id"),
             resume="allow",
+            settings=wandb.Settings(console="off"),  # a library may print a URL with its password
         )
     except wandb.Error as error:
         raise InputError(f"wandb cannot start: {error}") from None

@@ -20,9 +20,12 @@ from contextlib import suppress
 from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar
 
+from rollout.redaction import describe
+
 T = TypeVar("T")
 
 _TICK = 0.05  # seconds between looks at the main thread's deadline
+_MAX_THREADS = 4096  # far above asyncio's own limit, since a wait for a thread counts against a call's timeout
 _GRACE = 1.0  # seconds that an interrupted function has to clean up, before it is interrupted again
 
 
@@ -78,7 +81,7 @@ class Caller:
 
 
 def _failure(error: BaseException) -> Failure:
-    return Failure(f"{type(error).__name__}: {error!s:.2000}")
+    return Failure(describe(error))
 
 
 def _guarded(function: Callable[[], Any], caught: Any) -> Any:
@@ -164,7 +167,7 @@ class _Loop(asyncio.SelectorEventLoop):
 
     def __init__(self, name: str) -> None:
         super().__init__()
-        self._slots = asyncio.Semaphore(min(32, (os.cpu_count() or 1) + 4))  # as in asyncio's own executor
+        self._slots = asyncio.Semaphore(_MAX_THREADS)
         self.thread = threading.Thread(target=self._serve, name=name, daemon=True)
         self.thread.start()
 

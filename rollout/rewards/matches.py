@@ -1,24 +1,26 @@
 """The built-in rewards: 1 if a completion gives the row's answer, else 0.
 
-An answer of None does not apply. One that cannot be read raises, since that is no fault of the model's.
+A blank answer does not apply. One that cannot be read raises, since that is no fault of the model's.
 """
 
 from __future__ import annotations
 
+import ast
 import json
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from fractions import Fraction
 from typing import Any, TypeAlias
 
+from rollout.columns import Cell, is_blank
 from rollout.errors import RewardError
+from rollout.rewards.numbers import last_number, only_number
 
 Scores: TypeAlias = list[float | None]
 
-_DIGITS = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)"
-_NUMBER = re.compile(rf"(?:(?<![\w)])-[$€£]?)?(?<![\d.]){_DIGITS}(?:[eE][-+]?\d{{1,3}}(?!\d)|/\d+)?")
-_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
-_BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}")
+_WHOLE = re.compile(r"-?\d+(?=\.0$)")  # pandas writes a column of integers as floats once it has a gap
+_CALL_KEYS = {"name", "arguments", "parameters", "id", "type", "index"}
 _FENCED = re.compile(r"```(?:json)?(.*?)```", re.DOTALL)
 _BETWEEN_CALLS = re.compile(r"(?:[\s;]|</?tool_call>|<\|python_tag\|>)*")
 _TOLERANCE = Fraction(1, 10**6)
@@ -28,8 +30,9 @@ def exact_match(completions: Sequence[Any], answer: Sequence[Any], **_: Any) -> 
     """The final texts are equal, but for the space around them. A list holds several right answers."""
 
     def accepted(value: Any) -> list[str]:
-        options = value if isinstance(value, list) else [value]
-        return [_final(option) if isinstance(option, str) else json.dumps(option) for option in options]
+        options = value if isinstance(value, list) else [value, *_listed(value)]
+        texts = [_final(option) if isinstance(option, str) else json.dumps(option) for option in options]
+        return texts + [whole[0] for whole in map(_WHOLE.match, texts) if whole]
 
     return _scores(completions, answer, accepted, lambda text, options: _final(text) in options)
 
@@ -37,15 +40,16 @@ def exact_match(completions: Sequence[Any], answer: Sequence[Any], **_: Any) -> 
 def numeric_match(completions: Sequence[Any], answer: Sequence[Any], **_: Any) -> Scores:
     """The completion's last number is the answer: exactly if that is whole, and else to one part in a million."""
 
-    def only_number(value: Any) -> Fraction:
-        (number,) = _numbers(str(value))
-        return _fraction(number)
+    def read(value: Any) -> Fraction:
+        if isinstance(value, Cell) and "," in value:
+            raise RewardError(f"the row's answer {value!r:.200} may have a decimal comma; write it without a comma")
+        return only_number(_final(str(value)))
 
     def matches(text: str, expected: Fraction) -> bool:
-        gap = abs(_fraction(_numbers(text)[-1]) - expected)
+        gap = abs(last_number(_final(text)) - expected)
         return gap <= (0 if expected.denominator == 1 else abs(expected) * _TOLERANCE)
 
-    return _scores(completions, answer, only_number, matches)
+    return _scores(completions, answer, read, matches)
 
 
 def json_match(completions: Sequence[Any], answer: Sequence[Any], **_: Any) -> Scores:
@@ -108,7 +112,7 @@ def _scores(
             return 0.0
 
     pairs = zip(completions, answers, strict=True)
-    return [None if answer is None or answer != answer else score(completion, answer) for completion, answer in pairs]
+    return [None if is_blank(answer) else score(completion, answer) for completion, answer in pairs]
 
 
 def _message_text(message: Any) -> str:
@@ -120,14 +124,13 @@ def _final(text: str) -> str:
     return text.rpartition("</think>")[2].rpartition("####")[2].strip()
 
 
-def _numbers(text: str) -> list[str]:
-    final = _final(text).replace("\N{MINUS SIGN}", "-").replace("{,}", ",")
-    return _NUMBER.findall(_LATEX_FRACTION.sub(r"\1/\2", [final, *_BOXED.findall(final)][-1]))
-
-
-def _fraction(number: str) -> Fraction:
-    numerator, _, denominator = re.sub("[,$€£]", "", number).partition("/")
-    return Fraction(numerator) / int(denominator or 1)
+def _listed(value: Any) -> list[str]:
+    """The strings of a list in a table's cell, which is JSON or, from pandas, Python."""
+    if isinstance(value, Cell):
+        with suppress(SyntaxError, *_UNREADABLE):
+            items = ast.literal_eval(value) if value.startswith("['") else json.loads(value)
+            return items if all(isinstance(item, str) for item in items) else []
+    return []
 
 
 def _parsed(value: Any) -> Any:
@@ -160,7 +163,13 @@ def _values(text: str) -> Any:
 
 def _calls(value: Any) -> list[dict[str, Any]]:
     functions = [call.get("function", call) for call in (value if isinstance(value, list) else [value])]
+    if any(f.keys() - _CALL_KEYS and not f.keys() & {"arguments", "parameters"} for f in map(_filled, functions)):
+        raise ValueError("the arguments may be under another key")
     return [{"name": f["name"], "arguments": _parsed(f.get("arguments", f.get("parameters")) or {})} for f in functions]
+
+
+def _filled(members: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in members.items() if value is not None}
 
 
 def _same(a: Any, b: Any) -> bool:

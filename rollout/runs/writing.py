@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import sys
 import threading
 import time
@@ -42,7 +43,8 @@ class RunWriter:
         may_change: Collection[str] = (),
         save_seconds: float = 60,
     ) -> None:
-        self.folder, self._may_change, self._save_seconds = Path(folder), may_change, save_seconds
+        self.folder = Path(folder).resolve()  # a reward may change the current folder
+        self._may_change, self._save_seconds = may_change, save_seconds
         self._mutex = threading.RLock()
         self._rows: list[Row] = []
         self._batches: list[pa.RecordBatch] = []
@@ -54,6 +56,7 @@ class RunWriter:
                 stack.enter_context(FileLock(self.folder / _LOCK_FILE, timeout=0, thread_local=False))
             except Timeout:
                 raise InputError(f"another process is writing to {folder}; a run has one writer at a time") from None
+            self._lock = (self.folder / _LOCK_FILE).stat()
             self._open()
             self.record(settings)
             self._unlock = stack.pop_all()
@@ -94,6 +97,7 @@ class RunWriter:
                 )
             if allowed := [f"from shard {len(self._shards)}: {change}" for change in _changes(earlier, now, ())]:
                 settings["changes"] = self._settings.get("changes", []) + allowed
+                settings["complete"] = False  # the change may ask for more
             self._write_settings(**settings)
 
     def saved_rows(self, columns: Sequence[str]) -> Iterator[Row]:
@@ -124,18 +128,27 @@ class RunWriter:
                     self._write_settings(complete=False, shards=None)
                 # If this is interrupted, the next call writes the same shard again, so no row is lost or doubled.
                 path = self.folder / shard_name(len(self._shards))
-                with new_file(path) as file:
+                with new_file(self._own(path.name)) as file:
                     pq.write_table(pa.Table.from_batches(self._batches), file, row_group_size=1024, compression="zstd")
                 self._batches, self._shards = [], [*self._shards, path]
             self._saved_at = time.monotonic()
 
     def add_failure(self, task_id: str, cause: str) -> None:
-        with self._mutex, (self.folder / FAILURES_FILE).open("ab") as file:
+        with self._mutex, self._own(FAILURES_FILE).open("ab") as file:
             file.write(f"- {json.dumps({'task_id': task_id, 'error': cause})}\n".encode())
 
     def forget_failures(self) -> None:
         """For a writer that tries all of the failed tasks again."""
-        (self.folder / FAILURES_FILE).unlink(missing_ok=True)
+        with self._mutex:
+            self._write_settings(complete=False)
+            self._own(FAILURES_FILE).unlink(missing_ok=True)
+
+    def _own(self, name: str) -> Path:
+        """The path of a file to write. A folder that was deleted and made again has another lock and writer."""
+        lock = self.folder / _LOCK_FILE
+        if not (lock.exists() and os.path.samestat(lock.stat(), self._lock)):
+            raise InputError(f"{self.folder} was deleted or moved while this run was being written to it")
+        return self.folder / name
 
     def _pack(self) -> int:
         """Moves the rows into Arrow, where they are far smaller. Returns the bytes held."""
@@ -145,7 +158,7 @@ class RunWriter:
 
     def _write_settings(self, **changes: Any) -> None:
         settings = {name: value for name, value in (self._settings | changes).items() if value is not None}
-        with new_file(self.folder / SETTINGS_FILE) as file:
+        with new_file(self._own(SETTINGS_FILE)) as file:
             yaml = YAML()
             yaml.Representer, yaml.width = _ExactText, sys.maxsize
             yaml.dump(settings, file)

@@ -1,7 +1,7 @@
 """Records from JSON Lines, JSON and CSV.
 
 These do not go through Arrow, which would merge the rows' schemas, retype text such as "007", and refuse a whole
-file for one bad row.
+file for one bad row. Nor through ijson, which ends at a NaN, a byte that is not UTF-8, or a large integer.
 """
 
 from __future__ import annotations
@@ -14,18 +14,21 @@ import os
 import re
 import zlib
 from collections.abc import Collection, Iterator
-from itertools import chain, count, islice
+from itertools import chain, count, islice, pairwise, tee
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from rollout.columns import Cell, folded, is_blank, spelled
 from rollout.errors import InputError
-from rollout.task_files.records import Record, folded
+from rollout.task_files.records import Record
 
 MAX_ROW_LENGTH = 64 * 2**20
 _PIECE, _TITLE_LINES = 2**16, 50
 _NOT_UTF8 = "it is not valid UTF-8"
 _UNDECODED = re.compile("[\udc80-\udcff]")
-_GAP = re.compile(r"[\s,]*")
+_GAP = re.compile(r"[\s,\ufeff]*")
+_GOES_ON = re.compile(r'\s*["}\],]')  # a line that can only be the rest of an object
+_UNSURE = re.compile(r"-?\d{1,3},\d{3}")  # where semicolons separate, a comma may be a decimal one
 _MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
 
 
@@ -42,8 +45,9 @@ def json_values(path: Path, wanted: Collection[str]) -> Iterator[Record]:
     """A .json file: an array of objects, or objects one after the other."""
     pieces = _pieces(path, _PIECE)
     text = next((piece for piece in pieces if piece.strip()), "").lstrip()
-    if text.startswith("[") or text.strip() == "{":
-        return _values(path, text, pieces)
+    first = [text, *islice(pieces, _TITLE_LINES)]
+    if text.startswith("[") or any(a.endswith("\n") and _GOES_ON.match(b) for a, b in pairwise(first)):
+        return _values(path, "".join(first), pieces)
     return json_lines(path, wanted)
 
 
@@ -73,41 +77,70 @@ def _values(path: Path, text: str, pieces: Iterator[str]) -> Iterator[Record]:
 
 
 def table(path: Path, wanted: Collection[str]) -> Iterator[Record]:
-    """The header is the first line that names a wanted column, and it shows the separator. Cells stay text."""
+    """Cells stay text, but for empty ones and chat messages."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_LENGTH))
     lines = _lines(path)
-    above, separator, header = _header(path, lines, wanted)
+    first = list(islice(lines, _TITLE_LINES))
+    above, separator, header = _header(path, first, wanted)
+    if twice := [name for name in header if name.strip() and header.count(name) > 1]:
+        raise InputError(f"{path} has two columns called {twice[0]!r}")
     spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])  # typed as "a, b, c"
     header = [name.lstrip(" ") for name in header] if spaced else header
+    names, sorted_names = dict.fromkeys(header), sorted(map(folded, header))
+    lines, raw_lines = tee(chain(first[above:], lines))
     reader = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=spaced)
     while True:
-        number = above + reader.line_num + 1
+        number, cells, cause = above + reader.line_num + 1, [], ""
         try:
             cells = next(reader)
         except StopIteration:
             return
         except csv.Error as error:
             cause = f"its quotes do not pair up: {error}"
-            if above + reader.line_num > number:  # the quote has swallowed other rows
-                raise InputError(f"{path}, line {number}: {cause}") from None
-            yield Record("line", number, cause)
-        else:
-            if "".join(cells).strip() and [cell.lstrip("\ufeff") for cell in cells] != header:
-                yield Record("line", number, _cells(header, cells, separator))
+        raw = list(islice(raw_lines, above + reader.line_num + 1 - number))
+        if len(raw) > 1 and separator == "\t" and raw[0].count("\t") == raw[-1].count("\t") == len(header) - 1 > 0:
+            cause = "its quote may start a cell of several lines, or be text in one row; save the file as CSV"
+        if cause and len(raw) > 1:  # the quote has swallowed other rows
+            raise InputError(f"{path}, line {number}: {cause}")
+        unmarked = [cell.lstrip("\ufeff") for cell in cells]
+        if sorted(map(folded, unmarked)) == sorted_names:  # files that were joined have a header each
+            header = [spelled(name, names) for name in unmarked]
+        elif cause or "".join(cells).strip():
+            yield Record("line", number, cause or _cells(header, cells, separator))
 
 
-def _header(path: Path, lines: Iterator[str], wanted: Collection[str]) -> tuple[int, str, list[str]]:
-    first = ""
-    for number, line in enumerate(islice(lines, _TITLE_LINES), 1):
-        first = first or line.strip()
-        readings = [(mark, next(csv.reader([line], delimiter=mark))) for mark in ",;\t|"]
-        if fitting := [(mark, names) for mark, names in readings if any(folded(name) in wanted for name in names)]:
-            separator, header = max(fitting, key=lambda reading: len(reading[1]))
-            if twice := [name for name in header if name.strip() and header.count(name) > 1]:
-                raise InputError(f"{path} has two columns called {twice[0]!r}")
-            return number, separator, header
-    cause = _NOT_UTF8 if _is_undecoded(first) else f"it starts with {first!r:.200}" if first else "it is empty"
-    raise InputError(f"{path} has no header with a column called {' or '.join(map(repr, sorted(wanted)))}: {cause}")
+class _Header(NamedTuple):
+    end: int  # its last line
+    separator: str
+    names: list[str]
+
+    @property
+    def width(self) -> int:
+        return max(place for place, name in enumerate(self.names) if name.strip())
+
+
+def _header(path: Path, lines: list[str], wanted: Collection[str]) -> _Header:
+    """The first row that names a wanted column, unless that is a title: a later one does too, and is wider."""
+    found = []
+    for mark in "\t,;|" if ".tsv" in str(path).lower()[-7:] else ",;\t|":
+        for start in range(len(lines)):
+            reader = csv.reader(lines[start:], delimiter=mark)
+            names = next(reader)
+            if any(folded(name) in wanted for name in names):
+                found.append((start, _Header(start + reader.line_num, mark, names)))
+    if not found:
+        first = "".join(lines).strip().partition("\n")[0]
+        cause = _NOT_UTF8 if _is_undecoded(first) else f"it starts with {first!r:.200}" if first else "it is empty"
+        raise InputError(f"{path} has no header with a column called {' or '.join(map(repr, sorted(wanted)))}: {cause}")
+    found.sort(key=lambda item: (item[0], -len(item[1].names)))
+    header = found[0][1]
+    for start, other in found:
+        same_table = other.separator == header.separator or len(header.names) == 1
+        if same_table and start >= header.end and other.width > header.width:
+            if "".join(lines[header.end : start]).replace(other.separator, "").strip():
+                raise InputError(f"{path}: line {header.end} or {other.end} may be the header; delete what is above it")
+            header = other
+    return header
 
 
 def _cells(header: list[str], cells: list[str], separator: str) -> dict[str, Any] | str:
@@ -116,18 +149,35 @@ def _cells(header: list[str], cells: list[str], separator: str) -> dict[str, Any
     if "".join(header[len(cells) :] + cells[len(header) :]).strip():
         hint = f"; a cell with a {separator!r} in it needs quotes" * (len(cells) > len(header))
         return f"it has {len(cells)} cells, and the header has {len(header)}{hint}"
-    values: dict[str, Any] = {name: cell for name, cell in zip(header, cells, strict=False) if name.strip()}
-    for name, cell in values.items():
-        if _MESSAGES.match(cell):
-            try:  # pandas writes a list as Python does
-                values[name] = ast.literal_eval(cell) if cell.startswith("[{'") else json.loads(cell)
-            except (ValueError, SyntaxError, TypeError, RecursionError) as error:
-                return f"its {name!r} starts like chat messages, but {_not_json(error)}"
-    return values
+
+    def value(name: str, cell: str) -> Any:
+        unsure = cell.startswith("[") or (separator == ";" and _UNSURE.fullmatch(cell.strip()))
+        return None if is_blank(cell) else with_messages(name, Cell(cell)) if unsure else cell
+
+    try:
+        return {name: value(name, cell) for name, cell in zip(header, cells, strict=False) if name.strip()}
+    except InputError as error:
+        return str(error)
+
+
+def with_messages(name: str, value: Any) -> Any:
+    """The value, or the chat messages whose text it is."""
+    if not (isinstance(value, str) and _MESSAGES.match(value)):
+        return value
+    try:  # pandas writes a list as Python does
+        return ast.literal_eval(value) if value.startswith("[{'") else json.loads(value)
+    except (ValueError, SyntaxError, TypeError, RecursionError) as error:
+        raise InputError(f"its {name!r} starts like chat messages, but {_not_json(error)}") from None
 
 
 def _columns(value: Any, text: str) -> dict[str, Any] | str:
-    return _NOT_UTF8 if _is_undecoded(text) else value if isinstance(value, dict) else "it is not a JSON object"
+    if _is_undecoded(text):
+        return _NOT_UTF8
+    if not isinstance(value, dict):
+        return "it is not a JSON object"
+    if value and all(isinstance(cells, dict) and cells and all(map(str.isdecimal, cells)) for cells in value.values()):
+        return 'it is a whole table, column by column; in pandas, save it with orient="records"'
+    return value
 
 
 def _not_json(error: Exception) -> str:
