@@ -55,7 +55,7 @@ class RolloutManager:
         self._lock = threading.Lock()
         self._holder: int | None = None
         self._loop: SamplingLoop | None = None
-        self._loop_users = 0
+        self._loop_users, self._loop_lock = 0, threading.Lock()
 
     @classmethod
     def from_pretrained(
@@ -161,17 +161,19 @@ class RolloutManager:
         The embedded backend then samples from a copy of the model, so that a trainer may change the original.
         `snapshot=False` saves that memory, and is safe only if nothing but `update_weights` changes the model.
         """
-        with self._turn():
+        with self._turn(), self._loop_lock:
+            if snapshot and self._loop and not self._loop.snapshot:
+                raise RolloutError("the manager is sampling from the model itself, so it cannot start on a copy now")
             loop = self._loop = self._loop or SamplingLoop(self.backend, snapshot)
             self._loop_users += 1
         try:
             yield loop
         finally:
-            with self._turn():
+            with self._loop_lock:  # not a turn: a stream that an exception left open may hold that
                 self._loop_users -= 1
                 if not self._loop_users:
-                    self._loop = None
                     loop.close()
+                    self._loop = None
 
     def score(self, result: Result, request: Request, samples: list[Sample]) -> Future[list[Trajectory]]:
         """The samples as trajectories with rewards."""
@@ -199,6 +201,8 @@ class RolloutManager:
         with self._turn(), LoopSession(self._loop.submit) if self._loop else self.backend.session() as session:
             while more or running or scoring:
                 for request, samples in session.step(take):
+                    if isinstance(samples, BaseException):
+                        raise samples
                     result = running.pop(request)
                     scoring[self.score(result, request, samples)] = result
                 while refused:

@@ -91,11 +91,34 @@ def unwrap(model: Any) -> Any:
     return model
 
 
+def is_hooked(module: nn.Module) -> bool:
+    """Whether calling it does more than its class says, so that no shortcut may stand in for it."""
+    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+
+
+def adapter_state(model: nn.Module) -> str:
+    """What peft's layers compute with, besides their tensors."""
+    names = ("active_adapters", "merged_adapters", "disable_adapters", "scaling")
+    layers = (module for module in model.modules() if type(module).__module__.startswith("peft."))
+    return repr(
+        [[getattr(layer, name, None) for name in names] for layer in layers if hasattr(layer, "enable_adapters")]
+    )
+
+
+def check_adapters(model: nn.Module, copied: str) -> None:
+    """`copied` is the model's `adapter_state` when it was copied. An update brings the copy only tensors."""
+    if adapter_state(model) != copied:
+        raise ModelError(
+            "the model's adapters have been merged, switched, scaled or disabled since the sampler copied it; "
+            "put them back as they were before the update"
+        )
+
+
 def head_logits(head: Any, hidden: Tensor, columns: Tensor | None) -> Tensor:
     """The output layer's result for the tokens in `columns`, or for all."""
     if columns is None:
         return head(hidden)
-    if type(head) is not nn.Linear or "forward" in vars(head):
+    if type(head) is not nn.Linear or is_hooked(head):
         return head(hidden)[:, columns]
     return nn.functional.linear(hidden, head.weight[columns], None if head.bias is None else head.bias[columns])
 

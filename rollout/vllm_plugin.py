@@ -45,10 +45,14 @@ def register() -> None:
         width = manager.vllm_config.model_config.get_vocab_size()
         room = min(request.max_tokens, manager.vllm_config.model_config.max_model_len - request.num_prompt_tokens)
         try:
-            return ReachGrammar.parse(spec, manager.tokenizer, width, stops, request.prompt_token_ids, room)
+            grammar = ReachGrammar.parse(spec, manager.tokenizer, width, stops, request.prompt_token_ids, room)
         except Exception as error:  # some releases tell the client only that it failed
             logging.getLogger("vllm").error("reach-rollout refused request %s: %s", request.request_id, error)
             raise
+        params.stop_token_ids = list(grammar.end_token_ids)  # a chat template may end a turn with another token
+        if hasattr(params, "_stop_token_ids_set"):
+            params._stop_token_ids_set = frozenset(grammar.end_token_ids)
+        return grammar
 
     StructuredOutputManager._create_grammar = create_grammar
 

@@ -15,7 +15,7 @@ from functools import partial
 import torch
 from workloads import ANSWER, GROUP_SIZE, MODEL, calls, is_right, is_valid, reasoning, task_of
 
-from rollout import RolloutManager
+import rollout
 
 
 def ours(manager, rows):
@@ -61,7 +61,7 @@ def vllm(llm, constrained, rows):
 
 
 def load_engines(options):
-    manager = RolloutManager.from_pretrained(MODEL, dtype=options.dtype)
+    manager = rollout.RolloutManager.from_pretrained(MODEL, dtype=options.dtype)
     engines = {"reach-rollout": partial(ours, manager)}
     if "generate" in options.peers:
         from xgrammar_peer import XgrammarSampler
@@ -77,7 +77,9 @@ def load_engines(options):
         settings |= {"logprobs_mode": "processed_logprobs", "enforce_eager": not torch.cuda.is_available()}
         settings |= {"structured_outputs_config": {"backend": "xgrammar", "disable_any_whitespace": True}}
         settings |= {"gpu_memory_utilization": 0.3}
-        engines["reach-rollout on vLLM"] = partial(ours, RolloutManager.from_pretrained(MODEL, "vllm", **settings))
+        engines["reach-rollout on vLLM"] = partial(
+            ours, rollout.RolloutManager.from_pretrained(MODEL, "vllm", **settings)
+        )
         llm = LLM(MODEL, **settings)
         engines |= {"vLLM + xgrammar": partial(vllm, llm, True), "vLLM, unconstrained": partial(vllm, llm, False)}
     return engines

@@ -4,7 +4,7 @@ import json
 import re
 from pathlib import Path
 
-from rollout import JsonSchema, Regex, Task
+import rollout
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CALLS_BUDGET, REASONING_BUDGET, GROUP_SIZE = 64, 128, 8
@@ -31,8 +31,8 @@ def reasoning(path, offset=0):
 
 def task_of(row):
     if "schema" in row:
-        return Task(row["prompt"], JsonSchema(row["schema"]), CALLS_BUDGET)
-    return Task(row["prompt"], Regex(ANSWER), REASONING_BUDGET)
+        return rollout.Task(row["prompt"], rollout.JsonSchema(row["schema"]), CALLS_BUDGET)
+    return rollout.Task(row["prompt"], rollout.Regex(ANSWER), REASONING_BUDGET)
 
 
 def is_valid(text, row):

@@ -46,4 +46,4 @@ def test_a_wrong_result_is_never_delivered(tokenizer, text, logprobs, cause):
     ids = tokenizer.convert_tokens_to_ids(list(text))
     reply = Completion(ids, logprobs, [1, 1], ["default"] * 2, "length")
     with pytest.raises(BackendError, match=cause):
-        checked_sample(Regex("[ab]!").compile(tokenizer).start(3), [], reply, [0, 0], 0)
+        checked_sample(Regex("[ab]!").compile(tokenizer).start(3), [], reply, [0, 0], False)

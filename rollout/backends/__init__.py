@@ -55,7 +55,8 @@ class Sample:
     finish_reason: FinishReason
 
 
-Finished: TypeAlias = tuple[Request, list[Sample]]  # the samples are in the order of the seeds
+# The samples in the order of the seeds, or an error that concerns this request alone.
+Finished: TypeAlias = tuple[Request, list[Sample] | BaseException]
 Take: TypeAlias = Callable[[], Request | None]  # the next request, or None if there is none now
 
 

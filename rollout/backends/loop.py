@@ -23,6 +23,15 @@ def settle(future: Future[Any], outcome: Any) -> None:
         (future.set_exception if isinstance(outcome, BaseException) else future.set_result)(outcome)
 
 
+def see_through(update: Future[None]) -> None:
+    """Waits for a weight update. It would go on after Ctrl-C, so that takes effect only once the update is over."""
+    try:
+        update.result()
+    except KeyboardInterrupt:
+        wait([update])
+        raise
+
+
 class SamplingLoop:
     """Thread-safe. It queues all that it is given, so its callers bound what they submit.
 
@@ -30,7 +39,7 @@ class SamplingLoop:
     """
 
     def __init__(self, backend: Backend, snapshot: bool = False) -> None:
-        self._backend, self._snapshot = backend, snapshot
+        self._backend, self.snapshot = backend, snapshot
         self._changed = threading.Condition()
         self._waiting: deque[tuple[Request, Pending]] = deque()
         self._running: dict[Request, Pending] = {}
@@ -51,7 +60,7 @@ class SamplingLoop:
         """Lands between two steps. Returns when the weights have been copied."""
         done: Future[None] = Future()
         self._post(self._updates, (state_dict, version, done))
-        done.result()
+        see_through(done)
 
     def close(self) -> None:
         """Unfinished requests get an error."""
@@ -70,7 +79,7 @@ class SamplingLoop:
 
     def _serve(self, opened: Future[None]) -> None:
         try:
-            with self._backend.session(self._snapshot) as session:
+            with self._backend.session(self.snapshot) as session:
                 opened.set_result(None)
                 while self._has_work():
                     self._turn(session)
@@ -137,9 +146,8 @@ class LoopSession:
             self._futures[request] = self._submit(request)
             self._room -= len(request.seeds)
         wait(self._futures.values(), PAUSE, FIRST_COMPLETED)
-        return [
-            (request, self._pop(request).result()) for request, future in list(self._futures.items()) if future.done()
-        ]
+        done = [(request, self._pop(request)) for request, future in list(self._futures.items()) if future.done()]
+        return [(request, future.exception() or future.result()) for request, future in done]
 
     def cancel(self, request: Request) -> None:
         if request in self._futures:

@@ -6,8 +6,9 @@ from contract import assert_true_logprobs, contract_model
 from support import PERSON, validator
 from vllm_support import ENGINE, VllmContract
 
-from rollout import InputError, JsonSchema, Regex, RolloutManager, Task
+from rollout import BackendError, InputError, JsonSchema, Regex, RolloutManager, Task
 from rollout.backends.vllm import sampling_params
+from rollout.backends.vllm.checks import check_reload
 
 
 class TestInProcess(VllmContract):
@@ -25,6 +26,12 @@ class TestInProcess(VllmContract):
         with pytest.raises(InputError, match=cause):
             manager.generate([Task("a", None, 4)], **sampling)
 
+    def test_a_wrong_reload_is_noticed(self, manager, tokenizer, tmp_path):
+        backend = manager.backend
+        contract_model(tokenizer, seed=9).save_pretrained(tmp_path)
+        with pytest.raises(BackendError, match="cannot update this model"):
+            backend._wait(check_reload(backend._engine, backend.vocabulary, "llama", tmp_path))
+
     def test_an_update_needs_weights(self, manager):
         with pytest.raises(InputError, match="needs a state dict"):
             manager.update_weights()
@@ -39,16 +46,15 @@ def test_draft_tokens_are_masked_and_taken_back(folder, tokenizer):
             assert_true_logprobs(t, {0: contract_model(tokenizer)}, tokenizer)
 
 
-def test_the_plugin_serves_vllms_own_api(folder, tokenizer):
+def test_the_plugin_serves_vllms_own_api(folder):
     from vllm import LLM, SamplingParams
     from vllm.sampling_params import StructuredOutputsParams
 
     llm = LLM(folder, **ENGINE)
-    ends = tokenizer.convert_tokens_to_ids(["<|done|>"])
     ours, theirs, free = llm.generate(
         ["a"] * 3,
         [
-            sampling_params(JsonSchema(PERSON), 24, n=2, seed=0, stop_token_ids=ends),
+            sampling_params(JsonSchema(PERSON), 24, n=2, seed=0),
             SamplingParams(structured_outputs=StructuredOutputsParams(choice=["yes", "no"])),
             SamplingParams(max_tokens=5, ignore_eos=True),
         ],

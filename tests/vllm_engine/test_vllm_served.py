@@ -3,13 +3,16 @@ import re
 import signal
 import threading
 import urllib.error
+from typing import Literal
 
+import numpy as np
 import pytest
 from contract import assert_true_logprobs, contract_model
 from support import TASKS, tiny_tokenizer
 from vllm_support import INTERPRETED, Server, VllmContract
 
-from rollout import BackendError, Regex, RolloutManager, Task
+from rollout import Agent, BackendError, Regex, RolloutManager, Task, ToolEnvironment, Workflow
+from trainer_hooks import policy_logprobs
 
 
 @pytest.fixture(scope="module")
@@ -50,20 +53,42 @@ def test_preempted_requests_keep_their_masks(connect, server, tokenizer):
     assert server.metric("num_preemptions_total") > before
 
 
-def test_any_http_client_can_ask_for_the_mask(server, folder, tokenizer):
+def test_any_http_client_can_ask_for_the_mask(server, folder):
     def complete(spec, **fields):
         body = {"model": folder, "prompt": "a", "max_tokens": 6, "structured_outputs": {"choice": ["unused"]}}
-        body |= {"stop_token_ids": tokenizer.convert_tokens_to_ids(["<|done|>"]), "vllm_xargs": {"reach_rollout": spec}}
+        body |= {"vllm_xargs": {"reach_rollout": spec}}
         return server.post("/v1/completions", body | fields)["choices"]
 
     spec = json.dumps({"constraint": {"type": "regex", "pattern": "[a-z]+!"}})
-    for choice in complete(spec, n=3):
+    for choice in complete(spec, n=8, temperature=2, seed=0, top_k=0):
         assert re.fullmatch("[a-z]+!", choice["text"])
         assert choice["finish_reason"] == "stop"
-    for wrong in ({"spec": "{"}, {"spec": spec, "max_tokens": 2}, {"spec": spec, "stop_token_ids": []}):
+    for wrong in ({"spec": "{"}, {"spec": spec, "max_tokens": 2}):
         with pytest.raises(urllib.error.HTTPError):
             complete(**wrong)
     assert complete(spec)[0]["text"].endswith("!")
+
+
+def test_episodes_keep_their_exact_tokens(connect, tokenizer):
+    def echo(digit: Literal[1, 2]):
+        """Repeats it."""
+        return digit
+
+    workflow = Workflow({"start": {"echo": "done"}}, "start", "done")
+    agent = Agent(connect(), ToolEnvironment([echo]), max_turns=2, workflow=workflow)
+    (group,) = agent.generate([Task("a", Regex("[a-z]{3}"), 200)], 2, seed=0)
+    for t, logprobs in zip(group, policy_logprobs(contract_model(tokenizer), tokenizer, group), strict=True):
+        assert len(t.turns) == 2
+        np.testing.assert_allclose(t.logprobs, logprobs.detach(), atol=2e-3)
+
+
+def test_all_the_tokens_that_tie_under_top_k_are_counted(connect, tokenizer):
+    manager, flat = connect(), contract_model(tokenizer)
+    flat.model.norm.weight.data.zero_()
+    manager.update_weights(flat.state_dict())
+    ((t,),) = manager.generate([Task("a", Regex("[a-z]"), 2)], seed=0, top_k=1)
+    assert t.kept[t.prompt_length] == 26
+    assert t.logprobs[t.prompt_length] == pytest.approx(-np.log(26), abs=1e-4)
 
 
 def test_another_clients_weights_are_never_sampled_from(connect, folder, server):

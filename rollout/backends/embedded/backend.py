@@ -18,7 +18,16 @@ from rollout.backends.weights import checked_weights
 from rollout.constraints import Vocabulary
 from rollout.errors import InputError, ModelError, loading
 from rollout.images.features import ImageFeatures
-from rollout.models import context_window, is_autocasting, model_class, processor_for, takes_trees, unwrap
+from rollout.models import (
+    adapter_state,
+    check_adapters,
+    context_window,
+    is_autocasting,
+    model_class,
+    processor_for,
+    takes_trees,
+    unwrap,
+)
 from rollout.types import Sampling, is_count
 
 if TYPE_CHECKING:
@@ -149,6 +158,8 @@ class EmbeddedBackend:
 
     @torch.no_grad()
     def update_weights(self, state_dict: Mapping[str, Any] | None, version: int) -> None:
+        if self._snapshot is not None:
+            check_adapters(self.model, adapter_state(self._snapshot))
         if state_dict is not None:
             _load_weights(self.model, state_dict)
         if self._snapshot is not None:

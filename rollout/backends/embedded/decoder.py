@@ -110,8 +110,7 @@ class TreeDecoder:
         self._stale = True
         if self._images:
             self._images.hold(())
-        while self._prompts.evict():
-            pass
+        self._prompts.clear()  # an offered prompt may have slots that no running branch would fill again
 
     def _recompute(self) -> None:
         """Fills each running branch's slots again. A slot that several share is filled by the first."""

@@ -19,6 +19,7 @@ from rollout.backends.embedded.attention import KeyValues, Segment, Step
 from rollout.backends.embedded.cpu.arrays import DTYPES
 from rollout.backends.embedded.cpu.layers import accelerate
 from rollout.backends.embedded.sampler import Wanted
+from rollout.devices import to_device
 from rollout.images.features import ImageFeatures
 from rollout.models import evaluating, head_logits, takes_trees
 
@@ -124,7 +125,7 @@ class TreeRunner:
         step = Step(segments, self._store, touched, device, self.use_kernel)
         last = step.ends[ready] - 1
         self._head.wanted = [
-            (torch.from_numpy(last[rows]).to(device), None if columns is None else torch.from_numpy(columns).to(device))
+            (to_device(last[rows], device), None if columns is None else to_device(columns, device))
             for rows, columns in wanted
         ]
         flat = self._twin(

@@ -77,6 +77,10 @@ class SharedPrompts:
         self.withdraw(next(iter(self._kept)))
         return True
 
+    def clear(self) -> None:
+        for owner in list(self._held):
+            self.withdraw(owner)
+
     def withdraw(self, owner: int) -> None:
         self._kept.pop(owner, None)
         if owner in self._held:

@@ -20,7 +20,7 @@ from rollout.backends.ray.shipping import pack_model
 from rollout.backends.ray.worker import Description, Recipe
 from rollout.constraints import Vocabulary
 from rollout.errors import InputError
-from rollout.models import unwrap
+from rollout.models import adapter_state, check_adapters, unwrap
 from rollout.types import Sampling, is_count
 
 MAX_WORKERS = 10_000
@@ -41,6 +41,7 @@ class RayBackend:
         # `sync_weights` sends the adapters of this model as they are, and merges those of any other.
         self.model = source if hasattr(source, "merge_and_unload") else None
         self.pool, self._source, self._choices, self._room = pool, source, choices, room
+        self._adapters = "" if source is None else adapter_state(source)
         self._check_sampling = lru_cache(1024)(pool.check_sampling)
         self._cleanup = cleanup.pop_all()
 
@@ -103,6 +104,8 @@ class RayBackend:
     def update_weights(self, state_dict: Mapping[str, Any] | None, version: int) -> None:
         if state_dict is None and self._source is None:
             raise InputError("the workers loaded the model by name, so an update needs a state dict")
+        if self._source is not None:
+            check_adapters(self._source, self._adapters)
         self.pool.update(self._source.state_dict() if state_dict is None else state_dict, version)
 
     def close(self) -> None:

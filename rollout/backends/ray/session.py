@@ -110,9 +110,8 @@ class RaySession:
         for request, call in calls.items():
             if call.ref not in done:
                 continue
-            if is_refusal(result := outcome(call.ref)):
-                raise result
-            if isinstance(result, BaseException):  # such as a CUDA error, which outlasts the request
+            result = outcome(call.ref)
+            if isinstance(result, BaseException) and not is_refusal(result):  # a CUDA error outlasts its request
                 self._pool.replace(call.member, result)
             else:
                 results.append((request, result))

@@ -6,6 +6,7 @@ import asyncio
 import threading
 from collections.abc import Callable, Coroutine, Mapping
 from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, TypeVar
@@ -13,9 +14,9 @@ from typing import Any, TypeVar
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from rollout.backends import Request, Sample
-from rollout.backends.loop import LoopSession
+from rollout.backends.loop import LoopSession, see_through
 from rollout.backends.vllm import params
-from rollout.backends.vllm.checks import checked_sample, probe
+from rollout.backends.vllm.checks import check_reload, checked_sample, probe
 from rollout.backends.vllm.engines import Engine, LocalEngine, ServerEngine
 from rollout.backends.vllm.prompts import Prompt
 from rollout.backends.vllm.weights import Checkpoints, EngineWeights
@@ -26,6 +27,7 @@ from rollout.types import Sampling, is_count
 
 T = TypeVar("T")
 
+_PROBE_SECONDS = 300
 _RESENDS = 3  # of a sample that was aborted, or drawn from weights that a restart had brought back
 
 
@@ -41,7 +43,9 @@ class VllmBackend:
         generation_config: Any,
         max_samples: int,
         weights_dir: str | Path | None,
+        check_reload: bool,
     ) -> None:
+        self._model_type, self._check_reload = config.model_type, check_reload
         self.tokenizer, self.processor, self._max_samples = tokenizer, processor, max_samples
         self.vocabulary = Vocabulary.for_model(
             tokenizer, SimpleNamespace(config=config, generation_config=generation_config)
@@ -52,7 +56,6 @@ class VllmBackend:
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="vllm", daemon=True)
         self._thread.start()
-        self._engine: Engine | None = None
         try:
             window = self._wait(self._start(connect))
         except BaseException:
@@ -70,6 +73,7 @@ class VllmBackend:
         revision: str | None = None,
         max_samples: int = 512,
         weights_dir: str | Path | None = None,
+        check_reload: bool = True,
         timeout: float = 1800,
         retries: int = 8,
         **engine_options: Any,
@@ -80,7 +84,7 @@ class VllmBackend:
         if not is_count(max_samples) or not is_count(retries, 0) or not timeout > 0:
             raise InputError("max_samples and timeout must be above 0, and retries a whole number from 0")
         if server is not None and not server.startswith(("http://", "https://")):
-            raise InputError(f"server must be a URL such as http://localhost:8000, not {server!r}")
+            raise InputError("server must be a URL such as http://localhost:8000")
         if server and engine_options:
             raise InputError(f"{', '.join(engine_options)} can be set only where the server is started")
         name = str(model)
@@ -106,7 +110,7 @@ class VllmBackend:
             source = tokenizer.name_or_path or name
             return LocalEngine(name, tokenizer=source, revision=revision, dtype=dtype, **engine_options)
 
-        return cls(connect, tokenizer, processor, config, generation, max_samples, weights_dir)
+        return cls(connect, tokenizer, processor, config, generation, max_samples, weights_dir, check_reload)
 
     @property
     def version(self) -> int:
@@ -121,7 +125,8 @@ class VllmBackend:
     def update_weights(self, state_dict: Mapping[str, Any] | None, version: int) -> None:
         if state_dict is None:
             raise InputError("vLLM has its own copy of the weights, so update_weights needs a state dict")
-        self._wait(self._weights.update(self._checkpoints.write(state_dict), version))
+        check = partial(check_reload, self._engine, self.vocabulary, self._model_type) if self._check_reload else None
+        see_through(self._submit(self._weights.update(self._checkpoints.write(state_dict), version, check)))
 
     def close(self) -> None:
         if not self._loop.is_closed():
@@ -144,7 +149,12 @@ class VllmBackend:
         self._engine = connect()
         self._weights = EngineWeights(self._engine)
         window = await self._engine.context_window()
-        await probe(self._engine, self.vocabulary)
+        try:
+            await asyncio.wait_for(probe(self._engine, self.vocabulary), _PROBE_SECONDS)
+        except TimeoutError:
+            raise BackendError(
+                f"vLLM sampled nothing in {_PROBE_SECONDS} s; if it was left paused, POST /resume"
+            ) from None
         return window
 
     async def _stop(self) -> None:
@@ -152,7 +162,7 @@ class VllmBackend:
         for task in others:
             task.cancel()
         await asyncio.gather(*others, return_exceptions=True)
-        if self._engine:
+        if hasattr(self, "_engine"):
             await self._engine.close()
 
     async def _group(self, request: Request) -> list[Sample]:
@@ -184,20 +194,20 @@ class VllmBackend:
         return [task.result() for task in tasks]
 
     async def _sample(self, prompt: Prompt, fields: dict[str, Any], start: Cursor, forced: list[int]) -> Sample:
-        assert self._engine
         for _ in range(1 + _RESENDS):
             await self._probe_again()
             oldest = self.version
             reply = await self._engine.generate(prompt, fields)
             await self._probe_again()
             versions = await self._weights.versions(reply.tags, oldest)
-            if versions is not None and reply.finish_reason != "abort":
-                return checked_sample(start, forced, reply, versions, fields["logprobs"])
+            if 0 < (listed := fields["logprobs"]) <= max(reply.kept, default=0) and listed < self.vocabulary.size:
+                fields = fields | {"logprobs": min(64 * listed, self.vocabulary.size)}  # more tie than were listed
+            elif versions is not None and reply.finish_reason != "abort":
+                return checked_sample(start, forced, reply, versions, bool(listed))
         raise BackendError(f"vLLM aborted a sample, or lost its weights, {1 + _RESENDS} times in a row")
 
     async def _probe_again(self) -> None:
         """A server may come back with other flags."""
-        assert self._engine
         async with self._probing:
             self._unproven |= self._engine.may_have_restarted()
             if self._unproven:

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import asyncio
 import math
 from collections.abc import Sequence
+from pathlib import Path
+
+import torch
 
 from rollout.backends import Sample
 from rollout.backends.vllm.engines import MINUS_INFINITY, Completion, Engine, RefusedError
@@ -11,8 +15,11 @@ from rollout.backends.vllm.params import request_fields
 from rollout.backends.vllm.prompts import Prompt
 from rollout.constraints import Cursor, Regex, Vocabulary
 from rollout.errors import BackendError, ConstraintError
+from rollout.models import model_class
 from rollout.types import Sampling
 from rollout.vllm_plugin import NEWEST, OLDEST
+
+_MAX_RELOAD_GAP = 0.3  # far above the rounding of 16-bit types
 
 
 async def probe(engine: Engine, vocabulary: Vocabulary) -> None:
@@ -48,10 +55,35 @@ async def probe(engine: Engine, vocabulary: Vocabulary) -> None:
         ) from None
 
 
+async def check_reload(engine: Engine, vocabulary: Vocabulary, model_type: str, path: Path) -> None:
+    """Compares the engine with transformers on a checkpoint that it has reloaded. vLLM's reload can go wrong unseen."""
+    text = Regex("([a-z]+ ){4,}")
+    automaton = text.compile(vocabulary)
+    prompt, budget = automaton.shortest()[:-1], automaton.min_tokens + 8
+    fields = request_fields(text, budget, vocabulary, Sampling()) | {"seed": 0, "detokenize": False}
+    reply = await engine.generate(Prompt(prompt), fields)
+
+    @torch.no_grad()
+    def gap() -> float:
+        model = model_class(model_type).from_pretrained(path)
+        rows = model(torch.tensor([prompt + reply.token_ids])).logits[0, len(prompt) - 1 :].float()
+        cursor, gaps = automaton.start(budget), [0.0]
+        for token, logprob, row in zip(reply.token_ids, reply.logprobs, rows, strict=False):
+            gaps.append(abs(logprob - float(row[token] - row[torch.from_numpy(cursor.allowed())].logsumexp(0))))
+            cursor.advance(token)
+        return sum(gaps) / len(gaps)
+
+    if not (found := await asyncio.to_thread(gap)) < _MAX_RELOAD_GAP:
+        raise BackendError(
+            f"after reloading, vLLM's logprobs differ from transformers' by {found:.2g} on average, so this build "
+            "cannot update this model; start it again from a saved checkpoint"
+        )
+
+
 def checked_sample(
-    start: Cursor, forced: list[int], reply: Completion, versions: Sequence[int], reported: int
+    start: Cursor, forced: list[int], reply: Completion, versions: Sequence[int], listed: bool
 ) -> Sample:
-    """`start` is the cursor after the `forced` tokens, and `reported` how many alternatives were asked for."""
+    """`start` is the cursor after the `forced` tokens. `listed` is whether the reply lists all that top-k kept."""
     if not len(reply.token_ids) == len(reply.logprobs) == len(versions):
         raise BackendError("vLLM did not return a logprob and a weight version for each token")
     cursor, logprobs, choices = start.copy(), [0.0] * len(forced), [0] * len(forced)
@@ -63,10 +95,8 @@ def checked_sample(
             raise BackendError(f"vLLM broke the constraint: {error}") from None
         if not (-1e-4 if count == 1 else MINUS_INFINITY) < logprob < 1e-4:
             raise BackendError(f"vLLM gave the logprob {logprob} to a token that was one of {count} allowed")
-        if reported and reported <= kept < count:
-            raise BackendError(f"so many tokens tie under top_k that vLLM's {reported} alternatives do not cover them")
         logprobs.append(0.0 if count == 1 else logprob)
-        choices.append(0 if count == 1 else kept if reported else count)
+        choices.append(0 if count == 1 else kept if listed else count)
     if cursor.finish_reason is None:
         raise BackendError(f"vLLM ended a completion early ({reply.finish_reason}); its log says why")
     whole = [*versions[:1]] * len(forced) + list(versions)

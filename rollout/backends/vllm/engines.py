@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import gc
 import os
+import re
 import time
 from typing import Any, NamedTuple, TypeAlias
 from uuid import uuid4
@@ -18,6 +19,7 @@ from rollout.vllm_plugin import RELOAD, release
 
 MINUS_INFINITY = -9999.0  # as it arrives over HTTP
 
+_MAX_TIMEOUTS = 2  # of one call, since each is long
 _QUICKEST_RESTART = 5  # seconds
 _TAKES_OPTIONS = (0, 36)
 _RETRIED = (429, 502, 503, 504)
@@ -105,7 +107,8 @@ class ServerEngine:
     """Talks to `vllm serve`. Every call that it makes can be repeated safely."""
 
     def __init__(self, model: str, url: str, timeout: float, retries: int) -> None:
-        self._model, self._url, self._retries = model, url.rstrip("/").removesuffix("/v1"), retries
+        self._model, self._retries, self._address = model, retries, url.rstrip("/").removesuffix("/v1")
+        self._url = re.sub("//[^/]*@", "//", self._address)  # for messages, without a password
         self._open, self._heard, self._was_down = 0, time.monotonic(), False
         self._takes_options = False
         key = os.getenv("VLLM_API_KEY")
@@ -165,18 +168,21 @@ class ServerEngine:
 
     async def _call(self, method: str, path: str, body: Any = None, retries: int | None = None) -> Any:
         tries = 1 + (self._retries if retries is None else retries)
+        timeouts = 0
         for attempt in range(tries):
             if attempt:
                 await asyncio.sleep(min(2 ** (attempt - 1), 60))
             self._open += 1
             try:
-                async with self._client.request(method, self._url + path, json=body) as response:
+                async with self._client.request(method, self._address + path, json=body) as response:
                     if response.ok:
                         return await response.json()
                     cause = f"status {response.status}: {await response.text():.500}"
             except (aiohttp.ClientError, TimeoutError) as error:
                 cause = f"{type(error).__name__}: {str(error) or 'no answer in time'}"
-                self._was_down = True
+                self._was_down, timeouts = True, timeouts + (type(error) is TimeoutError)
+                if timeouts == _MAX_TIMEOUTS:
+                    break
                 continue
             finally:
                 self._open, self._heard = self._open - 1, time.monotonic()
@@ -185,7 +191,7 @@ class ServerEngine:
             if response.status not in _RETRIED and "EngineDead" not in cause:
                 raise RefusedError(f"{self._url}{path} answered with {cause}")
             self._was_down = True
-        raise BackendError(f"{self._url}{path} failed {tries} times; the last cause was {cause}")
+        raise BackendError(f"{self._url}{path} failed {attempt + 1} times; the last cause was {cause}")
 
 
 Engine: TypeAlias = LocalEngine | ServerEngine

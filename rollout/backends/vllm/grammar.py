@@ -25,8 +25,8 @@ _constraint = lru_cache(maxsize=256)(Constraint.from_json)  # a group's requests
 class ReachGrammar(StructuredOutputGrammar):  # type: ignore[misc]
     """It sees only accepted tokens, so preemption and async scheduling do not concern it."""
 
-    def __init__(self, start: Cursor) -> None:
-        self._start = start
+    def __init__(self, start: Cursor, end_token_ids: tuple[int, ...]) -> None:
+        self._start, self.end_token_ids = start, end_token_ids
         self.reset()
 
     @classmethod
@@ -40,15 +40,13 @@ class ReachGrammar(StructuredOutputGrammar):  # type: ignore[misc]
         vocabulary = Vocabulary.from_tokenizer(tokenizer, stops, width)
         if arguments.get("fingerprint") not in (None, fingerprint(vocabulary)):
             raise ModelError("the client has another tokenizer or another release of reach-rollout")
-        if missing := set(vocabulary.end_token_ids) - stops:
-            raise InputError(f"stop_token_ids must include the end tokens {sorted(missing)}")
         written = prompt[arguments.get("prompt_length", len(prompt)) :] if prompt else ()
         described = arguments["constraint"]
         automaton = _constraint(described if isinstance(described, str) else json.dumps(described)).compile(vocabulary)
         cursor = automaton.replay(written, arguments.get("budget", len(written) + room))
         if cursor.done or cursor.remaining > room:
             raise BudgetError(f"{cursor.remaining} tokens of the budget are left, and vLLM allows {room}")
-        return cls(cursor)
+        return cls(cursor, vocabulary.end_token_ids)
 
     def accept_tokens(self, request_id: str, tokens: list[int]) -> bool:
         cursors = self._follow(tokens)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -36,7 +36,7 @@ class Checkpoints:
                 self._skeleton = model_class(self._config.model_type).from_config(self._config)
             self._folder = tempfile.TemporaryDirectory(prefix="reach-rollout-", dir=self._parent)
         own = self._skeleton.state_dict(keep_vars=True)
-        weights = {name: value.to("cpu", own[name].dtype) for name, value in checked_weights(own, state_dict).items()}
+        weights = {name: value.cpu() for name, value in checked_weights(own, state_dict).items()}
         path = Path(self._folder.name, uuid4().hex)
         try:
             self._skeleton.save_pretrained(path, state_dict=weights)
@@ -60,11 +60,16 @@ class EngineWeights:
         self._tag = AS_STARTED
         self.version = 0
 
-    async def update(self, path: Path, version: int) -> None:
+    async def update(self, path: Path, version: int, check: Callable[[Path], Awaitable[None]] | None) -> None:
+        """`check` runs on the first update that the engine takes. No token of it is delivered before that."""
         async with self._lock:
             tag = f"{self._name}-{path.name}"
             try:
+                if version <= self.version:
+                    raise BackendError(f"an interrupted update has become version {version}; update again")
                 await self._load(path, tag, version)
+                if check and not self._path:
+                    await check(path)
             except BaseException:
                 self._versions.pop(tag, None)
                 shutil.rmtree(path)
@@ -94,8 +99,8 @@ class EngineWeights:
 
     async def _load(self, path: Path, tag: str, version: int) -> None:
         engine, unsettled = self._engine, f"{self._name}-loading"
-        await engine.pause()  # running requests keep their tokens, and lose their KV with the prefix cache
         try:
+            await engine.pause()  # running requests keep their tokens, and lose their KV with the prefix cache
             before = await engine.tag()
             await engine.set_tag(unsettled)
             refusals = await engine.reload(str(path))

@@ -20,6 +20,7 @@ from rollout.backends.embedded.cpu import products
 from rollout.backends.embedded.cpu.arrays import Array, as_array, as_tensor, count_workers
 from rollout.backends.embedded.cpu.products import LANES, new_packed, pack_block
 from rollout.backends.embedded.cpu.simd import add, load, multiply, rounded, spread, store, total
+from rollout.models import is_hooked
 
 _FAMILY = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
 _FUSED = {f"transformers.models.{kind}.modeling_{kind}.{name}DecoderLayer" for kind, name in _FAMILY.items()}
@@ -41,7 +42,7 @@ def accelerate(twin: nn.Module) -> None:
 
 def _is_plain(module: nn.Module) -> bool:
     weights = module.parameters(recurse=False)
-    return not (module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)) and all(
+    return not is_hooked(module) and all(
         type(w) is nn.Parameter and w.dtype == torch.bfloat16 and w.is_cpu and w.is_contiguous() for w in weights
     )
 
