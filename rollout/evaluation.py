@@ -25,6 +25,22 @@ CONFIDENCE = 0.95
 MAX_CAUSES = 100
 
 
+@dataclass
+class Counts:
+    prompts: int = 0
+    samples: int = 0
+    closed_by_budget: int = 0
+    refused_prompts: int = 0
+    failed_rewards: int = 0
+    unscored: int = 0
+
+    def add_sample(self, reward: float | None, failed: bool, cut: bool) -> None:
+        self.samples += 1
+        self.closed_by_budget += cut
+        self.failed_rewards += failed
+        self.unscored += reward is None and not failed
+
+
 @dataclass(frozen=True)
 class Evaluation:
     """Each prompt weighs the same. Refused prompts and samples without a reward are counted, and enter no score."""
@@ -44,15 +60,14 @@ class Evaluation:
 
     def metrics(self, prefix: str = "eval/") -> dict[str, float]:
         """Flat, for a trainer's log."""
-        counts = ("prompts", "samples", "refused_prompts", "failed_rewards", "unscored")
         values = {
             "reward": self.reward,
             **dict(zip(("reward_low", "reward_high"), self.interval or (), strict=False)),
             **{f"pass@{k}": share for k, share in self.pass_at.items()},
             **{f"rewards/{name}": mean for name, mean in self.rewards.items()},
             **self.detection,
+            **{name: getattr(self, name) for name in vars(Counts())},
             "closed_by_budget": self.closed_by_budget / self.samples if self.samples else None,
-            **{name: getattr(self, name) for name in counts},
         }
         return {prefix + name: value for name, value in values.items() if value is not None}
 
@@ -98,21 +113,17 @@ class Tally:
         self._by_function: defaultdict[str, array[float]] = defaultdict(lambda: array("d"))
         self._passes: Counter[tuple[int, int]] = Counter()  # prompts, by their scored and their passing samples
         self._binary = True
-        self._counts: Counter[str] = Counter()
+        self._counts = Counts()
         self._causes: dict[str, str] = {}
 
     def add(self, result: Result) -> None:
         samples = outcomes(result.group)
         scored = [sample for sample in samples if sample.reward is not None]
-        failed = sum(sample.failed for sample in samples)
-        self._counts.update(
-            prompts=1,
-            samples=len(samples),
-            closed_by_budget=sum(sample.cut for sample in samples),
-            refused_prompts=int(result.error is not None),
-            failed_rewards=failed,
-            unscored=len(samples) - len(scored) - failed,
-        )
+        failed = any(sample.failed for sample in samples)
+        self._counts.prompts += 1
+        self._counts.refused_prompts += result.error is not None
+        for sample in samples:
+            self._counts.add_sample(sample.reward, sample.failed, sample.cut)
         if (result.error or failed) and len(self._causes) < MAX_CAUSES:
             self._causes[result.task_id] = str(
                 result.error or next(t.error for t in result.group if t.error is not None)
@@ -131,7 +142,6 @@ class Tally:
     def evaluation(self, detection: dict[str, float] | None = None) -> Evaluation:
         largest = max((size for size, _ in self._passes), default=0)
         wanted = self._k or [*(2**power for power in range(largest.bit_length())), largest]
-        counts = ("prompts", "samples", "closed_by_budget", "refused_prompts", "failed_rewards", "unscored")
         return Evaluation(
             reward=_mean(self._means) if self._means else None,
             interval=self._interval() if len(self._means) > 1 else None,
@@ -139,7 +149,7 @@ class Tally:
             rewards={name: _mean(means) for name, means in self._by_function.items()},
             causes=dict(self._causes),
             detection=detection or {},
-            **{name: self._counts[name] for name in counts},
+            **vars(self._counts),
         )
 
     def _pass_at(self, k: int) -> float:

@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 _HIDDEN = "hidden"
-_BACKEND_SETTINGS = ("server", "backend_options")
+BACKEND_SETTINGS = ("server", "backend_options")  # those that may hold secrets
 _SECRET = r"(?:token|key|key[_-]?id|secret|password|passwd|[_-]pass|auth|authorization|credentials?|headers|cookies?)"
 _SECRET_NAME = re.compile(rf"{_SECRET}$", re.IGNORECASE)
 _USER = re.compile(r"(?<=://)(?:[^\s/:]*:\S*|[^\s/]*)@|(?<!\S)[^\s/:]+:[^\s/]*@")
@@ -26,7 +26,7 @@ def redacted(value: Any) -> Any:
 
 def redacted_config(config: Mapping[str, Any]) -> dict[str, Any]:
     """The other settings stay exact: a schema may well have a property called "key"."""
-    return {name: redacted(value) if name in _BACKEND_SETTINGS else value for name, value in config.items()}
+    return {name: redacted(value) if name in BACKEND_SETTINGS else value for name, value in config.items()}
 
 
 def describe(error: BaseException) -> str:

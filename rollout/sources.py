@@ -10,8 +10,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from rollout.errors import InputError, loading
+from rollout.constraints import Vocabulary
+from rollout.errors import InputError
 from rollout.runs import read_failures, read_results, read_rows, read_settings
+from rollout.tokenizing import load_tokenizer, tokens_digest
 from rollout.types import Result, Task
 
 if TYPE_CHECKING:
@@ -51,17 +53,20 @@ class ResultSource:
 
     @cached_property
     def tokenizer(self) -> Any:
-        if not isinstance(self._tokenizer, str | os.PathLike | None):
-            return self._tokenizer
+        tokenizer = self._load() if isinstance(self._tokenizer, str | os.PathLike | None) else self._tokenizer
+        if recorded := self.settings.get("tokenizer"):
+            vocabulary = Vocabulary.from_tokenizer(tokenizer, recorded["end_token_ids"], recorded["size"])
+            if tokens_digest(vocabulary) != recorded["tokens"]:
+                raise InputError(f"{self.folder} was sampled with another tokenizer; name that one with --tokenizer")
+        return tokenizer
+
+    def _load(self) -> Any:
         name = self._tokenizer or self.config.get("backend_options", {}).get("tokenizer") or self.config.get("model")
         if not name:
             raise InputError("these results do not name their model, so give its tokenizer")
-        # This imports torch. But a plainer loader can split text differently, and the masks depend on the split.
-        from transformers import AutoTokenizer
-
         revision = self.settings.get("model", {}).get("commit") or self.config.get("revision")
-        with loading(f"the tokenizer of {name} (--tokenizer names another)"):
-            return AutoTokenizer.from_pretrained(name, revision=revision if name == self.config.get("model") else None)
+        own = name == self.config.get("model")
+        return load_tokenizer(name, revision if own else None, " (--tokenizer names another)")
 
 
 def _by_task(folder: Path) -> Iterator[Result]:

@@ -60,8 +60,8 @@ class Sampling:
     def __post_init__(self) -> None:
         if not isinstance(self.temperature, Real) or not 1e-6 <= self.temperature < math.inf:
             raise InputError(f"temperature must be at least 1e-6, not {self.temperature!r}; top_k=1 is greedy")
-        if self.top_k is not None and not is_count(self.top_k):
-            raise InputError(f"top_k must be a whole number from 1, or None, not {self.top_k!r}")
+        if self.top_k is not None and not (is_count(self.top_k) and self.top_k < 2**31):
+            raise InputError(f"top_k must be a whole number from 1 to 2**31 - 1, or None, not {self.top_k!r}")
         if self.top_p is not None and not (isinstance(self.top_p, Real) and 0 < self.top_p <= 1):
             raise InputError(f"top_p must be above 0 and at most 1, or None, not {self.top_p!r}")
 

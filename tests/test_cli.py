@@ -17,6 +17,7 @@ from rollout import Task, is_held_out, read_run
 from rollout.backends import load_backend
 from rollout.cli import main
 from rollout.cli.config import Config
+from rollout.cli.provenance import reward_code
 from rollout.runs import read_failures, read_results, read_settings
 
 ROOT = Path(__file__).parent.parent
@@ -70,7 +71,7 @@ def test_generate_and_export(generate, model, tokenizer, capsys):
     cut = sum(t.finish_reason == "budget" for t in trajectories)
     assert re.search(rf"valid +9 \(100.0%\)\nclosed by budget +{cut} .*\ntokens/s +\d+.*\nmean reward +0.5\n", summary)
     assert sorted((t.task_id, t.sample) for t in trajectories) == [
-        (i, n) for i in ("2", "7", "person") for n in range(3)
+        (i, n) for i in ("7", "person", "row-2") for n in range(3)
     ]
     for t in trajectories:  # what is on disk is enough to rebuild each token's distribution
         np.testing.assert_allclose(t.logprobs, plain_logprobs(model, tokenizer, t), atol=1e-4)
@@ -100,7 +101,7 @@ def test_bad_rows_are_reported_and_the_others_still_run(generate, capsys):
     assert re.search(r"task tight: budget 3 is below the \d+ tokens", capsys.readouterr().err)
     causes = {failure["task_id"]: failure["error"] for failure in YAML().load(Path("run/failures.yaml"))}
     assert dict(read_failures("run")) == causes
-    assert causes["4"].startswith("line 5: it is not valid JSON")
+    assert causes["row-4"].startswith("line 5: it is not valid JSON")
     assert '"prompt" is missing' in causes["blank"]
     assert len(YAML().load(Path("run/failures.yaml"))) == 5
     assert len(datasets.load_dataset(str(Path("run").resolve()), split="train", cache_dir="cache")) == 9
@@ -179,6 +180,66 @@ def test_a_changed_run_is_refused_with_the_reason(generate, capsys, model_folder
     before = contents("run")
     tiny_model(tokenizer, seed=1).save_pretrained("model")
     refused(rows, "model.files", "--max-samples", "2")
+
+
+def test_an_outage_of_the_rewards_stops_the_run_and_a_resume_tries_again(generate, capsys):
+    Path("r.py").write_text("def f(id_, **_):\n    id_[0] in (0, 2) or open('up').close()\n    return [1] * len(id_)")
+    rows = [{"prompt": "a", "id_": n, "budget": 2} for n in range(8)]
+    flags = ["--reward", "r.py:f", "--max-samples", "3", "--max-failed-groups", "3", "--regex", "a"]
+    assert generate(rows, *flags) == 2
+    assert "3 groups in a row got no reward" in capsys.readouterr().err
+    Path("up").touch()
+    assert generate(rows, *flags) == 1
+    assert {r.index: r.group[0].reward for r in read_results("run")} == dict.fromkeys(range(8), 1) | {1: None}
+
+
+@pytest.mark.parametrize(("old", "new"), [("* len", "* 1 * len"), ("0.5", "0.7")])
+@pytest.mark.parametrize("made", ["Judge(0.5)", "Judge(0.5).__call__", "partial(Judge(1), x=0.5)"])
+def test_a_changed_object_or_partial_is_another_reward(tmp_path, made, old, new):
+    code = f"""from functools import partial
+class Judge:
+    def __init__(self, x):
+        self.x = x
+    def __call__(self, completions, **_):
+        return [self.x] * len(completions)
+f = {made}
+"""
+    digests = []
+    for text in (code, f"# a note\n{code}", code.replace(old, new)):
+        (tmp_path / "r.py").write_text(text)
+        digests.append(reward_code(f"{tmp_path}/r.py:f"))
+    assert digests[0] == digests[1] != digests[2]
+
+
+def test_a_pilot_run_is_continued_with_a_higher_limit(generate):
+    assert [generate(ROWS, *flags) for flags in (["--limit", "1"], [], ["--output", "whole"])] == [0, 0, 0]
+    assert {(t.task_id, t.sample, t.text) for t in read_run("run")} == {
+        (t.task_id, t.sample, t.text) for t in read_run("whole")
+    }
+
+
+def test_a_run_inside_its_prompts_is_refused(generate, capsys):
+    assert generate(ROWS, "--prompts", ".") == 2
+    assert "would be read as prompts" in capsys.readouterr().err
+
+
+def test_an_export_with_another_tokenizer_is_refused(generate, model_folder, capsys):
+    generate(ROWS)
+    path = Path(shutil.copytree(model_folder, "other"), "tokenizer.json")
+    saved = json.loads(path.read_text())
+    ids = saved["model"]["vocab"]
+    ids["a"], ids["b"] = ids["b"], ids["a"]
+    path.write_text(json.dumps(saved))
+    flags = ["export", "run", "--format", "sft", "--keep-cut", "--output", "sft.jsonl", "--tokenizer"]
+    assert (main([*flags, "other"]), main([*flags, model_folder])) == (2, 0)
+    assert "sampled with another tokenizer" in capsys.readouterr().err
+
+
+def test_evaluate_says_how_many_prompts_it_left_out(model_folder, tmp_path, capsys):
+    (tmp_path / "p").write_text(lines([{"prompt": "a", "answer": "a", "budget": 2}] * 9))
+    flags = ["--prompts", str(tmp_path / "p"), "--held-out", "0.5", "--reward", "exact_match"]
+    assert main(["evaluate", "--model", model_folder, *flags]) == 0
+    assert re.search(f"left out +{sum(not is_held_out(n, 0.5) for n in range(9))} prompts", capsys.readouterr().out)
 
 
 def test_a_finished_run_loads_no_model_and_keeps_its_status(generate, monkeypatch, capsys):
@@ -266,6 +327,10 @@ def test_wandb_gets_metrics_and_samples_and_a_resumed_run_the_same_id(generate, 
     logged, log = [], wandb.Run.log
     monkeypatch.setattr(wandb.Run, "log", lambda run, data: (logged.append((run.id, data)), log(run, data)))
     Path("stop.py").write_text(STOP.format(signal=2))
+    Path("stop.py").write_text(
+        Path("stop.py").read_text().replace("    return", "    print('hunter' + '2')\n    return")
+    )
+    monkeypatch.setattr(sys, "argv", ["rollout", "--server=http://me:hunter2@127.0.0.1:1"])
     flags = ["--wandb", "test", "--reward", "stop.py:f"]
     try:
         assert (generate(ROWS[:2], *flags), generate(ROWS[:2], *flags)) == (130, 0)
@@ -274,6 +339,7 @@ def test_wandb_gets_metrics_and_samples_and_a_resumed_run_the_same_id(generate, 
     assert [
         (run, data["rollout/trajectories"], data["rollout/reward"], data["rollout/valid"]) for run, data in logged
     ] == [(read_settings("run")["wandb_id"], total, 1, 1) for total in (3, 6)]
+    assert not [path for path in tmp_path.glob("wandb/**/*") if path.is_file() and b"hunter2" in path.read_bytes()]
     tables = [json.loads(path.read_text()) for path in tmp_path.glob("wandb/offline-*/files/media/table/**/*.json")]
     assert sorted(row[3] for table in tables for row in table["data"]) == sorted(t.text for t in read_run("run"))
 
@@ -318,6 +384,12 @@ def test_a_damaged_run_is_refused_and_leaves_no_export(generate, capsys, damage)
         ("prompt_template: End with #### {{ prompt }}", "put the prompt_template in quotes"),
         ("split: test", "is a file"),
         ("held_out: 1", "held_out"),
+        ("held_out: 0.9999", "every prompt of"),
+        ("top_k: 100000000000000000000", "top_k must be"),
+        ("", "must hold an object"),
+        ("chat_template_kwargs: {tokenize: false}", "may not set tokenize"),
+        ("columns: {completions: prompt}\nprompt_template: '{{ prompt }}'", "may not be called 'completions'"),
+        ("server: me:hunter2@host:1", "not 'host:1'"),
         ("workers: 2", "set backend to ray"),
     ],
 )

@@ -164,6 +164,12 @@ def test_one_value_that_is_no_number_fails_one_trajectory():
     ]
 
 
+@pytest.mark.parametrize(("value", "weight"), [(1e308, 10), (1e200, 0), (1e20, 1e300)])
+def test_a_reward_that_would_overflow_is_a_failure(value, weight):
+    (t,) = score(Rewards(lambda **_: [value], [weight]), "a")
+    assert (t.reward, "1e+30" in t.error) == (None, True)
+
+
 def test_groups_are_scored_at_the_same_time():
     meeting, threaded = asyncio.Barrier(5), threading.Barrier(5)
     for rewards in (Rewards(awaiting(meeting.wait), timeout=20), Rewards(plain(threaded.wait), timeout=20, threads=5)):

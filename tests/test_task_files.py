@@ -4,10 +4,14 @@ import io
 import json
 import os
 import random
+import re
+import shutil
 import threading
+from pathlib import Path
 from types import SimpleNamespace
 
 import datasets
+import fsspec
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -28,7 +32,7 @@ ROWS = [
 TASKS = [
     Task(CHAT, JsonSchema(PERSON), 9, "007", {"answer": "a"}),
     Task(CHAT, Regex("[0-9]+"), 5, "b", {"answer": "01"}),
-    Task(CHAT, JsonSchema(CITY), 9, "2", {"answer": "ü\u2028,\nb"}),
+    Task(CHAT, JsonSchema(CITY), 9, "row-2", {"answer": "ü\u2028,\nb"}),
 ]
 NAMES = ["id", "prompt", "schema", "regex", "budget", "answer"]
 FULL = [dict.fromkeys(NAMES) | row for row in ROWS]
@@ -110,6 +114,8 @@ def test_arrow_sources_give_each_row_its_own_schema(tmp_path):
     assert tasks(tmp_path / "two") == TASKS[:1]
     with pytest.raises(InputError, match="one of train, test"):
         tasks(tmp_path / "two", split="dev")
+    with pytest.raises(InputError, match="`subset` does not apply"):
+        tasks(tmp_path / "one", subset="main")
 
 
 @pytest.mark.parametrize("schema", [{"const": None}, {"enum": [{"a": None}]}])
@@ -121,16 +127,18 @@ def test_a_null_that_arrow_may_have_filled_in_is_not_guessed_at(tmp_path, schema
 
 
 def test_a_hub_name_is_streamed_at_one_commit(tmp_path, monkeypatch):
-    """A local folder stands in for the repository."""
+    """A local folder stands in for the repository, and a file system in memory for its files' URLs."""
     (tmp_path / "test.jsonl").write_text(lines(ROWS))
-    asked, load = [], datasets.load_dataset
+    fsspec.filesystem("memory").pipe("/hub/test.jsonl.gz", gzip.compress(lines(ROWS).encode()))
+    asked, load = [], datasets.load_dataset_builder
 
-    def stand_in(name, subset, revision, streaming):
+    def stand_in(name, subset, revision):
         asked.append((name, subset, revision))
-        return load(str(tmp_path), streaming=streaming, cache_dir=str(tmp_path / ".cache"))
+        builder = load(str(tmp_path), cache_dir=str(tmp_path / ".cache"))
+        builder.config.data_files["test"] = ["memory://hub/test.jsonl.gz"]
+        return builder
 
-    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
-    monkeypatch.setattr(datasets, "load_dataset", stand_in)
+    monkeypatch.setattr(datasets, "load_dataset_builder", stand_in)
     monkeypatch.setattr(
         "huggingface_hub.HfApi.dataset_info", lambda _, name, revision, **__: SimpleNamespace(sha=f"at {revision}")
     )
@@ -266,3 +274,20 @@ def test_answers_in_a_table_score_as_they_were_meant(read):
     with pytest.raises(RewardError, match="decimal comma"):
         numeric_match(["1125"], answers[-1:])
     assert numeric_match(["1125"], [read("p.csv", 'prompt,answer\na,"1,125"')[0].columns["answer"]]) == [1]
+
+
+@pytest.mark.parametrize("name", ["clean.jsonl", "array.json", "semicolons.csv", "tabs.tsv"])
+def test_a_folders_text_files_are_read_as_if_named(tmp_path, name):
+    path = tmp_path / f"train{Path(name).suffix}"
+    path.write_text(SAVED[name])
+    assert tasks(tmp_path) == TASKS
+    before = open_source(tmp_path).fingerprint()
+    shutil.copy(path, second := path.with_stem("train_2"))
+    assert re.match(rf"{second.name}, .*: its id is that of {path.name}, ", tasks(tmp_path)[3].cause)
+    path.unlink()
+    assert open_source(tmp_path).fingerprint() != before
+
+
+def test_messages_may_be_json_text_and_a_blank_id_is_no_other_rows(tmp_path):
+    pq.write_table(pa.table({"id": [None, 0], "prompt": [json.dumps(CHAT), "a"]}), tmp_path / "p.parquet")
+    assert tasks(tmp_path / "p.parquet") == tasks(tmp_path) == [Task(CHAT, None, 9, "row-0"), Task("a", None, 9, "0")]

@@ -49,6 +49,7 @@ def _parser() -> argparse.ArgumentParser:
     generate = configured("generate", "Sample groups of trajectories for prompts, or resume doing so.", *sampled)
     generate.add_argument("--output", metavar="RUN", help="a new folder, or the run to resume")
     generate.add_argument("--save-seconds", type=float, metavar="SECONDS", help="between saves, at most (default 60)")
+    generate.add_argument("--max-failed-groups", type=int, metavar="N", help="in a row, to stop the run (default 32)")
     generate.add_argument("--wandb", nargs="?", const="reach-rollout", metavar="PROJECT", help="log metrics, samples")
 
     evaluate = configured("evaluate", "Score a model: its mean reward and pass@k.", *sampled)
@@ -102,7 +103,7 @@ def _sampling_flags(command: argparse.ArgumentParser) -> None:
     flags.add_argument("--temperature", type=float, help="default 1")
     flags.add_argument("--top-k", type=int)
     flags.add_argument("--top-p", type=float)
-    named = "exact_match, numeric_match, json_match, call_match, arguments_match, MODULE:FUNCTION or FILE.py:FUNCTION"
+    named = "a built-in one such as exact_match, MODULE:FUNCTION or FILE.py:FUNCTION"
     flags.add_argument("--reward", dest="rewards", action="append", metavar="NAME", help=f"{named}; repeatable")
     flags.add_argument("--reward-weight", dest="reward_weights", action="append", metavar="W", help="one for each")
     flags.add_argument("--reward-timeout", type=float, metavar="SECONDS", help="for one call (default 60)")

@@ -5,6 +5,7 @@ from typing import Any
 
 from rollout.cli.config import Config
 from rollout.errors import InputError
+from rollout.tokenizing import load_tokenizer
 
 
 def run(config: str | None, **flags: Any) -> None:
@@ -12,13 +13,7 @@ def run(config: str | None, **flags: Any) -> None:
     constraint = settings.default_constraint()
     if constraint is None:
         raise InputError("give --schema, --regex or --constraint, or a config that has one of them")
-    from transformers import AutoTokenizer
-
-    from rollout.errors import loading
-
-    with loading(f"the tokenizer of {settings.model}"):
-        tokenizer = AutoTokenizer.from_pretrained(settings.model, revision=settings.revision)
-    automaton = constraint.compile(tokenizer)
+    automaton = constraint.compile(load_tokenizer(settings.model, settings.revision))
     shortest = automaton.vocabulary.text(automaton.shortest())
     print(f"least budget     {automaton.min_tokens} tokens, the end token included")
     print(f"shortest output  {shortest if shortest and shortest.isprintable() else json.dumps(shortest)}")

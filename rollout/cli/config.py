@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import chain, islice
@@ -27,6 +28,7 @@ from rollout.cli.config_files import read_mapping
 from rollout.constraints import Constraint, JsonSchema, Regex
 from rollout.errors import InputError
 from rollout.hashing import is_held_out
+from rollout.redaction import redacted_config
 from rollout.rewards import DEFAULT_TIMEOUT, RewardFunction, Rewards, import_reward
 from rollout.task_files import CONSTRAINT_COLUMNS, BadRow, RowFormat, Source, open_source, read_tasks
 from rollout.task_files.records import first_rows
@@ -44,7 +46,7 @@ _BACKEND_KEYS = {"revision", "dtype", "device", "kv_cache_gb", "max_samples", "s
 # These leave a run's samples as they are, so they may change when it is resumed. The prompts count by their content.
 _MAY_CHANGE = (
     *("output", "prompts", "image_folder", "save_seconds", "wandb", "reward_timeout", "reward_threads"),
-    *("device", "kv_cache_gb", "max_samples", "server", "workers"),
+    *("device", "kv_cache_gb", "max_samples", "server", "workers", "limit", "max_failed_groups"),
 )
 
 
@@ -76,6 +78,7 @@ class Config(BaseModel):
 
     output: UserPath | None = None
     save_seconds: NonNegativeFloat = 60.0
+    max_failed_groups: PositiveInt = 32
     wandb: str | None = None
 
     json_schema: dict[str, Any] | UserPath | None = Field(None, alias="schema")
@@ -107,6 +110,8 @@ class Config(BaseModel):
         except ValidationError as error:
             raise InputError("; ".join(_explain(problem) for problem in error.errors())) from None
         config.sampling()
+        if taken := config.chat_template_kwargs.keys() & {"tokenize", "conversation"}:
+            raise InputError(f"chat_template_kwargs may not set {min(taken)}")
         for key, backend in (("server", "vllm"), ("workers", "ray")):
             if getattr(config, key) and config.backend == "transformers":
                 raise InputError(f"{key} is not for the transformers backend; set backend to {backend}")
@@ -160,9 +165,24 @@ class Config(BaseModel):
 
         def wanted(row: Task | BadRow) -> bool:
             task_id = row.task_id if isinstance(row, BadRow) else str(row.id)
-            return not self.held_out or is_held_out(task_id, self.held_out) == held_out
+            kept = not self.held_out or is_held_out(task_id, self.held_out) == held_out
+            self.rows_kept[kept] += 1
+            return kept
 
-        return islice(filter(wanted, chain(first, rows)), self.limit)
+        rows = filter(wanted, chain(first, rows))
+        if (row := next(rows, None)) is None:
+            share = "no" if held_out else "every"
+            raise InputError(f"{share} prompt of {self.prompts} is among the {self.held_out:.2%} that are held out")
+        return islice(chain([row], rows), self.limit)
+
+    @cached_property
+    def rows_kept(self) -> Counter[bool]:
+        """How many rows `tasks` has kept so far, and how many were on the other side of `held_out`."""
+        return Counter()
+
+    def check_outside_prompts(self, output: Path) -> None:
+        if self.prompts and output.resolve().is_relative_to(Path(self.prompts).expanduser().resolve()):
+            raise InputError(f"{output} is inside {self.prompts}, where it would be read as prompts")
 
     def count_tasks(self) -> int | None:
         """About how many rows there are to train on, if that is cheap to know. Raises if a file breaks off."""
@@ -174,13 +194,13 @@ class Config(BaseModel):
 
     def recorded(self) -> dict[str, Any]:
         """The settings as JSON values, without the backend's passwords and keys."""
-        config = self.model_dump(mode="json", by_alias=True)
-        return config | provenance.without_secrets({name: config[name] for name in ("server", "backend_options")})
+        return redacted_config(self.model_dump(mode="json", by_alias=True))
 
     def run_writer(self, **more: Any) -> RunWriter:
         """Opens `output`, and records this config and `more`. Raises if it holds a run that had other settings."""
         if self.output is None:
             raise InputError("--output is required")
+        self.check_outside_prompts(self.output)
         from rollout.runs import RunWriter
 
         settings = {"config": self.recorded(), "versions": provenance.library_versions(self.backend), **more}
@@ -218,7 +238,7 @@ def _explain(problem: Any) -> str:
     if problem["type"] == "missing":
         return f"--{key} is required"
     if problem["type"] != "extra_forbidden":
-        return f"{key}: {problem['msg']}, not {problem['input']!r:.80}"
+        return f"{key}: {problem['msg']}, not {redacted_config({key: problem['input']})[key]!r:.80}"
     close = difflib.get_close_matches(
         key.lower(), [field.alias or name for name, field in Config.model_fields.items()], 1
     )

@@ -20,9 +20,9 @@ def read_mapping(path: Path) -> Any:
         settings = json.loads(text) if path.suffix.lower() not in (".yaml", ".yml") else _parse_yaml(text)
     except (ValueError, TypeError, YAMLError, RecursionError) as error:
         raise InputError(f"{path} cannot be read: {error}") from None
-    if not isinstance(settings, dict | None):
+    if not isinstance(settings, dict):
         raise InputError(f"{path} must hold an object: in YAML, lines of the form `key: value`")
-    return settings or {}
+    return settings
 
 
 def _parse_yaml(text: str) -> Any:

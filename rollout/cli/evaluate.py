@@ -6,7 +6,6 @@ import json
 import sys
 from collections.abc import Iterator
 from dataclasses import asdict, replace
-from itertools import chain
 from typing import Any
 
 from tqdm import tqdm
@@ -29,14 +28,12 @@ def run(
     Tally(k, pass_reward, settings.group_size)
     if not settings.reward_functions():
         raise InputError("there is nothing to score with: give --reward, or a config that has rewards")
-    if output:
-        unused(output)
-    if (first := next(rows, None)) is None:
-        raise InputError(f"no prompt of {settings.prompts} is among the {settings.held_out:.2%} that are held out")
+    if path := output and unused(output):
+        settings.check_outside_prompts(path)
     bad: list[BadRow] = []
 
     def tasks() -> Iterator[Task]:
-        for row in tqdm(chain([first], rows), unit="prompt", disable=None):
+        for row in tqdm(rows, unit="prompt", disable=None):
             if isinstance(row, BadRow):
                 bad.append(row)
             else:
@@ -54,9 +51,11 @@ def run(
     for task_id, cause in scores.causes.items():
         print(f"task {task_id}: {cause}", file=sys.stderr)
     print(*_lines(scores, pass_reward), sep="\n")
-    if output:
+    if left_out := settings.rows_kept[False]:
+        print(f"{'left out':<16} {left_out} prompts that are not held out (--held-out 0 scores all)")
+    if path:
         record = {"config": settings.recorded(), "pass_reward": pass_reward}
-        with new_output(output) as file:
+        with new_output(path) as file:
             file.write(json.dumps(asdict(scores) | record, indent=2).encode() + b"\n")
     return not (scores.refused_prompts or scores.failed_rewards)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import replace
 from itertools import tee
@@ -19,6 +19,7 @@ from rollout.cli.config import Config
 from rollout.cli.summary import INVALID, Summary
 from rollout.cli.wandb_log import wandb_log
 from rollout.constraints import Vocabulary
+from rollout.errors import RewardError
 from rollout.runs import RunWriter, read_settings
 from rollout.task_files import BadRow
 from rollout.types import Result, Task
@@ -33,7 +34,7 @@ def run(config: str | None, **flags: Any) -> bool:
     inputs = {
         "prompts": settings.source.fingerprint(),
         "constraint": constraint and provenance.digest(constraint.to_json()),
-        "reward_code": [provenance.reward_code(function) for function in settings.reward_functions()],
+        "reward_code": [provenance.reward_code(name) for name in settings.rewards],
     }
     total, files = settings.count_tasks(), provenance.model_files(settings.model)
     with settings.run_writer(inputs=inputs, **{"model": files} if files else {}) as writer:
@@ -59,7 +60,7 @@ class _Job:
         for row in writer.saved_rows(["task_id", "finish_reason", "reward", "error", "shown"]):
             self._done[row.pop("task_id")] = [shown["source"] for shown in json.loads(row.pop("shown"))]
             self.summary.add(**row)
-        self.summary.resumed = self.summary.trajectories
+        self.summary.resumed = self.summary.samples
 
     def remaining(self, rows: Iterator[Task | BadRow], image_folder: Path) -> Iterator[Task | BadRow]:
         index = 0
@@ -94,14 +95,14 @@ class _Job:
             started, sampling = time.perf_counter(), vars(settings.sampling())
             results = manager.stream(self.tasks(rows), settings.group_size, settings.seed, **sampling, record=False)
             with closing(results), self._progress:
-                for result in results:
+                for result in _until_outage(results, settings.max_failed_groups):
                     result = replace(result, index=self._indexes.pop(result.task_id))
                     if result.error:
                         self._fail(result.task_id, str(result.error))
                     else:
                         result = _checked(result, manager.vocabulary)
                         self._keep(result)
-                        log(manager, result.group, self.summary.trajectories)
+                        log(manager, result.group, self.summary.samples)
             self.seconds = time.perf_counter() - started
 
     def _keep(self, result: Result) -> None:
@@ -112,11 +113,30 @@ class _Job:
         self._progress.update()
 
     def _fail(self, task_id: str, cause: str) -> None:
-        self.summary.failed_prompts += 1
+        self.summary.refused_prompts += 1
         self._writer.add_failure(task_id, cause)
-        if self.summary.failed_prompts <= _PRINTED_FAILURES:
+        if self.summary.refused_prompts <= _PRINTED_FAILURES:
             self._progress.write(f"task {task_id}: {cause}", sys.stderr)
         self._progress.update()
+
+
+def _until_outage(results: Iterable[Result], most: int) -> Iterator[Result]:
+    """Holds back groups whose rewards all failed, until one that is scored shows that the rewards still work."""
+    held: list[Result] = []
+    for result in results:
+        if not result.group:
+            yield result
+        elif any(t.error is None for t in result.group):
+            yield from (*held, result)
+            held.clear()
+        else:
+            held.append(result)
+            if len(held) >= most:
+                raise RewardError(
+                    f"{most} groups in a row got no reward; in the last, {result.group[0].error}. They are not saved, "
+                    "so the same command tries them again. To save them as failed, raise --max-failed-groups"
+                )
+    yield from held
 
 
 def _checked(result: Result, vocabulary: Vocabulary) -> Result:

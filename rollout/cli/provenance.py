@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import ast
 import hashlib
 import inspect
-import json
 import re
+from contextlib import suppress
 from importlib.metadata import packages_distributions, version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,7 +14,8 @@ from typing import TYPE_CHECKING, Any
 from rollout.errors import InputError
 from rollout.images.decoding import file_digest, read_bytes
 from rollout.images.messages import image_parts, with_images
-from rollout.rewards import RewardFunction
+from rollout.rewards import import_reward
+from rollout.tokenizing import digest, tokens_digest
 from rollout.types import Task
 
 if TYPE_CHECKING:
@@ -21,11 +23,6 @@ if TYPE_CHECKING:
 
 _MODEL_FILES = re.compile(r".*(\.safetensors|_model.*\.bin|config\.json|\.jinja)|(tokenizer|chat_template)\.json")
 _BLOCKS, _BLOCK_BYTES = 256, 2**14
-_SECRET = re.compile(r"(^|[_-])(token|key|secret|password|headers)$", re.IGNORECASE)
-
-
-def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
 
 
 def library_versions(backend: str) -> dict[str, str]:
@@ -35,12 +32,20 @@ def library_versions(backend: str) -> dict[str, str]:
     return {name: version(name) for name in libraries}
 
 
-def reward_code(function: RewardFunction) -> str | None:
-    """A digest of the function's own source, without what it calls."""
-    try:
-        return digest(inspect.getsource(function))
-    except (OSError, TypeError):  # a partial, an object or compiled code
-        return None
+def reward_code(name: str) -> str:
+    """A digest of the function's or its class's own source, and of what its module assigns to its name."""
+    function, parts = import_reward(name), []
+    function = getattr(function, "func", function)  # of a partial
+    function = getattr(function, "__self__", function)  # of a method
+    with suppress(OSError, TypeError):  # compiled code has no source
+        parts.append(inspect.getsource(function if hasattr(function, "__name__") else type(function)))
+    place, _, attribute = name.rpartition(":" if ":" in name else ".")
+    with suppress(InputError, OSError, SyntaxError, ValueError):  # a built-in reward's name has no module
+        for statement in ast.parse(Path(str(import_reward(f"{place}:__file__"))).read_bytes()).body:
+            targets = getattr(statement, "targets", [getattr(statement, "target", None)])
+            if attribute.split(".")[0] in [getattr(target, "id", None) for target in targets]:
+                parts.append(ast.unparse(statement))
+    return digest("".join(parts))
 
 
 def loaded(manager: RolloutManager, model: str, revision: str | None) -> dict[str, Any]:
@@ -49,7 +54,7 @@ def loaded(manager: RolloutManager, model: str, revision: str | None) -> dict[st
     tokenizer = {
         "size": vocabulary.size,
         "end_token_ids": vocabulary.end_token_ids,
-        "tokens": digest([vocabulary.spelling(token).hex() for token in range(vocabulary.size)]),
+        "tokens": tokens_digest(vocabulary),
         "chat_template": digest(manager.tokenizer.chat_template),
     }
     return {"model": model_files(model) or {"commit": _commit(model, revision)}, "tokenizer": tokenizer}
@@ -89,10 +94,3 @@ def _sampled_digest(folder: Path) -> str:
                 file.seek(offset)
                 whole.update(file.read(_BLOCK_BYTES))
     return whole.hexdigest()[:32]
-
-
-def without_secrets(options: Any) -> Any:
-    """Backend options, fit to be shared along with a run."""
-    if isinstance(options, dict):
-        return {name: "hidden" if _SECRET.search(name) else without_secrets(item) for name, item in options.items()}
-    return re.sub(r"(?<=://)[^/]*@", "", options) if isinstance(options, str) else options

@@ -12,13 +12,13 @@ from jinja2 import Environment, StrictUndefined
 
 from rollout.errors import InputError
 from rollout.outputs import new_output, unused
+from rollout.redaction import BACKEND_SETTINGS
 from rollout.report.survey import Survey
 from rollout.report.trees import MAX_SAMPLES, Grower, visible
 from rollout.sources import ResultSource, Rollouts
 from rollout.types import is_count
 
 MAX_GROUPS = 10_000
-_PRIVATE = ("server", "backend_options")  # these can hold keys, and the page is made to be passed on
 TOKENS_A_GROUP = 1500  # on average; the page stays quick to open however long the answers are
 
 
@@ -65,4 +65,6 @@ def write_report(source: Rollouts, path: str | Path, *, groups: int = 100, token
 
 def _shareable(results: ResultSource) -> dict[str, Any]:
     listed = {**results.config, **results.settings.get("versions", {})}
-    return {name: value for name, value in listed.items() if value not in (None, {}, []) and name not in _PRIVATE}
+    return {
+        name: value for name, value in listed.items() if value not in (None, {}, []) and name not in BACKEND_SETTINGS
+    }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import logging
 import math
+import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from copy import deepcopy
@@ -12,7 +13,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
 
+from rollout.columns import spelled
 from rollout.errors import InputError
+from rollout.redaction import describe, redacted
 from rollout.rewards.calling import Caller, Failure, outcome, start
 from rollout.types import Task, Trajectory, is_count
 
@@ -21,6 +24,7 @@ _Score: TypeAlias = float | Failure | None
 
 RESERVED_COLUMNS = ("prompts", "completions", "completion_ids")
 DEFAULT_TIMEOUT = 60.0
+MAX_REWARD = 1e30  # in size; a trainer's float32 holds it, and no mean or variance overflows
 
 logger = logging.getLogger(__name__)
 
@@ -56,6 +60,8 @@ class Rewards:
 
     def check(self, tasks: Sequence[Task]) -> None:
         """Raises if a function cannot be called with the columns of any of these tasks."""
+        if tasks and (taken := set(RESERVED_COLUMNS).intersection(*(task.columns for task in tasks))):
+            raise InputError(f"a column may not be called {min(taken)!r}; `columns` renames it")
         for name, function in self._functions.items():
             if tasks and all(map(function.mismatch, tasks)):
                 given = ", ".join([*RESERVED_COLUMNS, *tasks[0].columns])
@@ -79,7 +85,7 @@ class Rewards:
             try:
                 bound = function.bound(task, members)
             except Exception as error:
-                return Failure(f"its columns cannot be copied: {error}")
+                return Failure(f"its columns cannot be copied: {describe(error)}")
             return await self._caller.call(bound, seconds)
 
         values = await call(group)
@@ -108,6 +114,8 @@ class Rewards:
         if causes := [f"reward {name} failed: {score.cause}" for name, score in named if isinstance(score, Failure)]:
             return replace(trajectory, reward=None, rewards=rewards, error="; ".join(causes))
         terms = [w * value for w, value in zip(self._weights, rewards.values(), strict=True) if value is not None]
+        if not abs(sum(terms)) <= MAX_REWARD:
+            return replace(trajectory, reward=None, rewards=rewards, error=f"the weighted sum is beyond {MAX_REWARD:g}")
         return replace(trajectory, reward=sum(terms) if terms else None, rewards=rewards)
 
 
@@ -118,7 +126,7 @@ class _Function:
             self._signature = inspect.signature(function)
         except ValueError:  # some compiled functions have none
             self._signature = inspect.signature(lambda **_: None)
-        self._names = {name.lower(): name for name in self._signature.parameters if name not in RESERVED_COLUMNS}
+        self._names = [name for name in self._signature.parameters if name not in RESERVED_COLUMNS]
 
     def mismatch(self, task: Task) -> str | None:
         try:
@@ -144,8 +152,8 @@ class _Function:
 
     def _named(self, columns: Mapping[str, Any]) -> dict[str, Any]:
         """The columns. One that a parameter names in another letter case takes the parameter's name."""
-        unfilled = {lower: name for lower, name in self._names.items() if name not in columns}
-        return {unfilled.pop(name.lower(), name): value for name, value in columns.items()}
+        renames = {spelled(name, columns): name for name in self._names if name not in columns}
+        return {renames.get(name, name): value for name, value in columns.items()}
 
 
 def _copy(value: Any) -> Any:
@@ -157,14 +165,19 @@ def _checked(values: Any, count: int) -> list[_Score]:
         return [values] * count
     listed = values.tolist() if hasattr(values, "tolist") else values
     if not isinstance(listed, Sequence) or isinstance(listed, str | bytes) or len(listed) != count:
-        return [Failure(f"it must return a list of {count} numbers, not {values!r:.80}")] * count
+        return [Failure(f"it must return a list of {count} numbers, not {_shown(values)}")] * count
     return list(map(_number, listed))
 
 
 def _number(value: Any) -> _Score:
     try:
-        if value is None or math.isfinite(value):
+        if value is None or (math.isfinite(value) and abs(float(value)) <= MAX_REWARD):
             return None if value is None else float(value)
     except Exception:  # each array library has its own error for what is no single number
         pass
-    return Failure(f"it returned {value!r:.80}, which is not a finite number")
+    return Failure(f"it returned {_shown(value)}, which is not a finite number within ±{MAX_REWARD:g}")
+
+
+def _shown(value: Any) -> str:
+    """`reprlib` copes with a `__repr__` that raises."""
+    return reprlib.repr(redacted(value) if isinstance(value, str) else value)

@@ -1,13 +1,15 @@
-"""Records from Parquet, saved datasets and the hub, which all come through Arrow and `datasets`."""
+"""Records from Parquet, saved datasets and the hub, through Arrow and `datasets`."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from rollout.errors import InputError
+from rollout.task_files import text
 from rollout.task_files.records import Record
 
 _BATCH_ROWS, _IMAGE_ROWS = 256, 16
@@ -35,25 +37,54 @@ def parquet(path: Path, _: Collection[str]) -> Iterator[Record]:
         yield from _records(map(features.decode_example, rows), features)
 
 
-def dataset(name: str, subset: str | None, split: str | None, revision: str | None = None) -> Iterator[Record]:
+def dataset(
+    name: str, subset: str | None, split: str | None, revision: str | None, wanted: Collection[str]
+) -> Iterator[Record]:
     """A folder that `save_to_disk` wrote, a folder of data files, or a dataset on the hub."""
     import datasets
 
     with reading(f"the dataset {name}"):
         if any(Path(name, file).is_file() for file in ("state.json", "dataset_dict.json")):
+            if subset:
+                raise InputError(f"{name} is a saved dataset, so `subset` does not apply")
             data = datasets.load_from_disk(name)
+            if isinstance(data, dict):
+                data = data[_chosen(name, data, split)]
+            elif split:
+                raise InputError(f"{name} has no splits, so `split` does not apply")
         else:
-            data = datasets.load_dataset(name, subset, revision=revision, streaming=True)
-        if isinstance(data, dict):
-            chosen = split or (next(iter(data)) if len(data) == 1 else "train")
-            if chosen not in data:
-                raise InputError(f"{name} has no split {chosen!r}; set `split` to one of {', '.join(map(str, data))}")
-            data = data[chosen]
-        elif split:
-            raise InputError(f"{name} has no splits, so `split` does not apply")
+            builder = datasets.load_dataset_builder(name, subset, revision=revision)
+            split = _chosen(name, builder.config.data_files, split)
+            files = builder.config.data_files[split]
+            if _is_plain_text(builder) and all(text.suffix(file) in text.READERS for file in files):
+                yield from _text_records(files, wanted)
+                return
+            data = builder.as_streaming_dataset(split)
         data = data.with_format(None)
         _keep_encoded(data.info.features)
         yield from _records(data, data.features)
+
+
+def _chosen(name: str, splits: Collection[Any], split: str | None) -> str:
+    names = list(map(str, splits))
+    chosen = split or (names[0] if len(names) == 1 else "train")
+    if chosen not in names:
+        raise InputError(f"{name} has no split {chosen!r}; set `split` to one of {', '.join(names)}")
+    return chosen
+
+
+def _is_plain_text(builder: Any) -> bool:
+    """A dataset's card may say that its rows are under a key, or that its tables have no header."""
+    options = (getattr(builder.config, option, None) for option in ("field", "names", "column_names"))
+    return builder.name in ("csv", "json") and not any(options)
+
+
+def _text_records(files: list[str], wanted: Collection[str]) -> Iterator[Record]:
+    folder = os.path.commonpath([Path(file).parent for file in files])
+    for file in files:
+        name = Path(file).relative_to(folder)
+        for record in text.READERS[text.suffix(file)](file if "://" in file else Path(file), wanted):
+            yield record._replace(unit=f"{name}, {record.unit}")
 
 
 def _keep_encoded(feature: Any) -> bool:

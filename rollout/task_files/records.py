@@ -10,7 +10,7 @@ _FIRST_ROWS, _FIRST_BYTES = 1000, 64 * 2**20
 
 
 class Record(NamedTuple):
-    unit: str  # what `number` counts: "line", "row" or "sample"
+    unit: str  # what `number` counts: "line", "row" or "sample", after a file's name if there are several
     number: int
     values: dict[str, Any] | str  # the columns, or why they cannot be read
     structs: Collection[str] = ()  # the columns in whose objects Arrow has filled in nulls
@@ -31,8 +31,3 @@ def _bytes_in(value: object, depth: int = 3) -> int:
     if isinstance(value, dict | list) and depth:
         return sum(_bytes_in(item, depth - 1) for item in (value.values() if isinstance(value, dict) else value))
     return len(value) if isinstance(value, bytes | str) else 0
-
-
-def folded(name: str) -> str:
-    """Columns are looked up in any letter case."""
-    return name.strip().lower()

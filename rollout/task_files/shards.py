@@ -16,9 +16,10 @@ from itertools import groupby
 from pathlib import Path
 from typing import IO, Any
 
+from rollout.columns import folded
 from rollout.errors import InputError
 from rollout.images.decoding import MAX_FILE_BYTES, unzipped
-from rollout.task_files.records import Record, folded
+from rollout.task_files.records import Record
 
 MAX_SAMPLE_BYTES, MAX_SHARDS = 4 * MAX_FILE_BYTES, 1_000_000
 FREE_BYTES, MAX_RATIO = 2**30, 200  # a gzipped shard may grow to this many bytes, plus this multiple of its size

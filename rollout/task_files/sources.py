@@ -15,10 +15,7 @@ from rollout.task_files import arrow, shards, text
 from rollout.task_files.records import Record
 
 _READERS: dict[str, Callable[[Path, Collection[str]], Iterator[Record]]] = {
-    ".jsonl": text.json_lines,
-    ".json": text.json_values,
-    ".csv": text.table,
-    ".tsv": text.table,
+    **text.READERS,
     ".parquet": arrow.parquet,
 }
 _HUB_NAME = re.compile(r"(\w[\w.-]*/[\w.-]+)(?:@(.+))?")
@@ -36,15 +33,15 @@ class Source:
 def open_source(name: str | Path, subset: str | None = None, split: str | None = None) -> Source:
     """A file of any other suffix than those known, or a pipe, is taken for JSON Lines."""
     path = Path(name).expanduser()
-    reader = _READERS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
+    reader = _READERS.get(text.suffix(path))
     if (path.is_dir() or shards.is_shard(path)) and not (subset or split) and (found := shards.find_shards(path)):
         return Source(str(name), lambda _: shards.samples(found), lambda: _digest(found))
     if path.is_dir():
         folder = path.resolve()
         return Source(
             str(name),
-            lambda _: arrow.dataset(str(folder), subset, split),
-            lambda: _digest(_files(folder)),
+            partial(arrow.dataset, str(folder), subset, split, None),
+            lambda: _digest(_files(folder), folder),
             folder=folder,
         )
     if path.exists():
@@ -52,7 +49,7 @@ def open_source(name: str | Path, subset: str | None = None, split: str | None =
             raise InputError(f"{name} is a file, so `subset` and `split` do not apply")
         records = partial(reader or text.json_lines, path)
         if path.is_file():
-            return Source(str(name), records, lambda: _digest([path]), folder=path.parent)
+            return Source(str(name), records, lambda: _digest([path]), folder=path.absolute().parent)
         return Source(str(name), records, lambda: f"pipe {secrets.token_hex(4)}", rereadable=False)
     hub = _HUB_NAME.fullmatch(str(name))
     if reader or not hub:
@@ -61,7 +58,7 @@ def open_source(name: str | Path, subset: str | None = None, split: str | None =
 
     with arrow.reading(f"there is nothing at the path {name}, and the hub's dataset of that name"):
         commit = str(HfApi().dataset_info(hub[1], revision=hub[2], timeout=30).sha)
-    return Source(str(name), lambda _: arrow.dataset(hub[1], subset, split, commit), lambda: commit, rereadable=False)
+    return Source(str(name), partial(arrow.dataset, hub[1], subset, split, commit), lambda: commit, rereadable=False)
 
 
 def _files(folder: Path) -> list[Path]:
@@ -70,9 +67,11 @@ def _files(folder: Path) -> list[Path]:
     return sorted(folder / path for path in paths if not any(part.startswith((".", "cache-")) for part in path.parts))
 
 
-def _digest(paths: Iterable[Path]) -> str:
+def _digest(paths: Iterable[Path], folder: Path | None = None) -> str:
+    """In a `folder` the names count too, since they decide the splits."""
     whole = hashlib.sha256()
     for path in paths:
+        whole.update(bytes(path.relative_to(folder)) if folder else b"")
         with path.open("rb") as file:
             whole.update(hashlib.file_digest(file, "sha256").digest())
     return whole.hexdigest()[:32]

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
+from rollout.columns import folded, is_blank
 from rollout.constraints import Constraint, JsonSchema, Regex
 from rollout.errors import InputError, RolloutError
-from rollout.images.messages import IMAGE_COLUMNS, column_images, is_blank
+from rollout.images.messages import IMAGE_COLUMNS, column_images
 from rollout.task_files.arrow import without_filled_nulls
-from rollout.task_files.records import Record, first_rows, folded
+from rollout.task_files.records import Record, first_rows
 from rollout.task_files.sources import Source
 from rollout.task_files.templates import PromptTemplate, TemplateText
+from rollout.task_files.text import with_messages
 from rollout.types import Task
 
 CONSTRAINT_COLUMNS = ("schema", "regex", "constraint")
@@ -55,6 +58,11 @@ class RowFormat:
             into[name] = without_filled_nulls(value) if is_own and key in record.structs else value
         return own, columns
 
+    def has_id(self, record: Record) -> bool:
+        with suppress(InputError, RecursionError):
+            return "id" in self.split(record)[0]
+        return False
+
     def prompt(self, record: Record, own: dict[str, Any], columns: dict[str, Any]) -> Any:
         if self.template and isinstance(record.values, dict):
             if not self.template.names and not column_images(columns):
@@ -65,7 +73,7 @@ class RowFormat:
             raise InputError(f'its "{name}" is missing or empty; its columns are {list(record.values)!r:.200}')
         if not isinstance(own["prompt"], str | list):
             raise InputError(f"a prompt is a string or a list of chat messages, not {own['prompt']!r:.80}")
-        return own["prompt"]
+        return with_messages("prompt", own["prompt"])
 
 
 def read_tasks(
@@ -78,7 +86,7 @@ def read_tasks(
     form = form or RowFormat()
     records = source.records(form.prompt_columns)
     first = first_rows(records, lambda record: record.values)  # if none of these is a prompt, the source is refused
-    tasks = _tasks(chain(first, records), constraint, budget, form)
+    tasks = _tasks(chain(first, records), constraint, budget, form, "row-" * any(map(form.has_id, first)))
     bad: list[BadRow] = []
     for row in islice(tasks, len(first)):
         if isinstance(row, Task):
@@ -105,26 +113,27 @@ def _check_renames(source: Source, records: list[Record], form: RowFormat) -> No
 
 
 def _tasks(
-    records: Iterator[Record], constraint: Constraint | None, budget: int, form: RowFormat
+    records: Iterator[Record], constraint: Constraint | None, budget: int, form: RowFormat, prefix: str
 ) -> Iterator[Task | BadRow]:
-    numbers: dict[str, int] = {}
+    """`prefix` keeps the index of a row without an id from being another row's id."""
+    places: dict[str, str] = {}
     for index, record in enumerate(records):
-        task_id = record.key or str(index)
+        task_id, place = record.key or f"{prefix}{index}", f"{record.unit} {record.number}"
         try:
             own, columns = form.split(record)
-            task_id = _task_id(own.get("id", index))
-            if numbers.setdefault(task_id, record.number) != record.number:
-                raise InputError(f"its id is that of {record.unit} {numbers[task_id]} too")
+            task_id = _task_id(own.get("id", task_id))
+            if places.setdefault(task_id, place) != place:
+                raise InputError(f"its id is that of {places[task_id]} too")
             prompt = form.prompt(record, own, columns)
             yield Task(prompt, row_constraint(own) or constraint, _budget(own.get("budget", budget)), task_id, columns)
         except RolloutError as error:
-            yield BadRow(task_id, f"{record.unit} {record.number}: {error}")
+            yield BadRow(task_id, f"{place}: {error}")
         except RecursionError:
-            yield BadRow(task_id, f"{record.unit} {record.number}: it is nested too deeply")
+            yield BadRow(task_id, f"{place}: it is nested too deeply")
 
 
 def _task_id(value: Any) -> str:
-    if type(value) not in (str, int, float) or not str(value).strip().isprintable():
+    if not (isinstance(value, str) or type(value) in (int, float)) or not str(value).strip().isprintable():
         raise InputError(f"an id is a number or a string without control characters, not {value!r:.80}")
     # pandas writes a column of integers as floats once it has a gap.
     return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()

@@ -9,18 +9,21 @@ from __future__ import annotations
 import ast
 import csv
 import gzip
+import io
 import json
 import os
 import re
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from itertools import chain, count, islice, pairwise, tee
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from rollout.columns import Cell, folded, is_blank, spelled
 from rollout.errors import InputError
 from rollout.task_files.records import Record
+
+File: TypeAlias = Path | str  # a string is the URL of a dataset's file
 
 MAX_ROW_LENGTH = 64 * 2**20
 _PIECE, _TITLE_LINES = 2**16, 50
@@ -32,7 +35,11 @@ _UNSURE = re.compile(r"-?\d{1,3},\d{3}")  # where semicolons separate, a comma m
 _MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
 
 
-def json_lines(path: Path, _: Collection[str]) -> Iterator[Record]:
+def suffix(path: File) -> str:
+    return Path(str(path).lower().removesuffix(".gz")).suffix
+
+
+def json_lines(path: File, _: Collection[str]) -> Iterator[Record]:
     for number, line in enumerate(_lines(path), 1):
         if text := line.lstrip("\ufeff").strip():  # files that were joined have a mark each
             try:
@@ -41,7 +48,7 @@ def json_lines(path: Path, _: Collection[str]) -> Iterator[Record]:
                 yield Record("line", number, _NOT_UTF8 if _is_undecoded(text) else _not_json(error))
 
 
-def json_values(path: Path, wanted: Collection[str]) -> Iterator[Record]:
+def json_values(path: File, wanted: Collection[str]) -> Iterator[Record]:
     """A .json file: an array of objects, or objects one after the other."""
     pieces = _pieces(path, _PIECE)
     text = next((piece for piece in pieces if piece.strip()), "").lstrip()
@@ -51,7 +58,7 @@ def json_values(path: Path, wanted: Collection[str]) -> Iterator[Record]:
     return json_lines(path, wanted)
 
 
-def _values(path: Path, text: str, pieces: Iterator[str]) -> Iterator[Record]:
+def _values(path: File, text: str, pieces: Iterator[str]) -> Iterator[Record]:
     decoder, in_array = json.JSONDecoder(), text.startswith("[")
     at = int(in_array)
     for number in count(1):
@@ -76,7 +83,7 @@ def _values(path: Path, text: str, pieces: Iterator[str]) -> Iterator[Record]:
         at = end
 
 
-def table(path: Path, wanted: Collection[str]) -> Iterator[Record]:
+def table(path: File, wanted: Collection[str]) -> Iterator[Record]:
     """Cells stay text, but for empty ones and chat messages."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_LENGTH))
     lines = _lines(path)
@@ -109,6 +116,14 @@ def table(path: Path, wanted: Collection[str]) -> Iterator[Record]:
             yield Record("line", number, cause or _cells(header, cells, separator))
 
 
+READERS: dict[str, Callable[[File, Collection[str]], Iterator[Record]]] = {
+    ".jsonl": json_lines,
+    ".json": json_values,
+    ".csv": table,
+    ".tsv": table,
+}
+
+
 class _Header(NamedTuple):
     end: int  # its last line
     separator: str
@@ -119,10 +134,10 @@ class _Header(NamedTuple):
         return max(place for place, name in enumerate(self.names) if name.strip())
 
 
-def _header(path: Path, lines: list[str], wanted: Collection[str]) -> _Header:
+def _header(path: File, lines: list[str], wanted: Collection[str]) -> _Header:
     """The first row that names a wanted column, unless that is a title: a later one does too, and is wider."""
     found = []
-    for mark in "\t,;|" if ".tsv" in str(path).lower()[-7:] else ",;\t|":
+    for mark in "\t,;|" if suffix(path) == ".tsv" else ",;\t|":
         for start in range(len(lines)):
             reader = csv.reader(lines[start:], delimiter=mark)
             names = next(reader)
@@ -196,19 +211,20 @@ def _at_least(pieces: Iterator[str], length: int) -> str:
     return "".join(taken)
 
 
-def _lines(path: Path) -> Iterator[str]:
+def _lines(path: File) -> Iterator[str]:
     for number, line in enumerate(_pieces(path, MAX_ROW_LENGTH), 1):
         if len(line) == MAX_ROW_LENGTH:
             raise InputError(f"{path}, line {number}: a line may have at most {MAX_ROW_LENGTH} characters")
         yield line
 
 
-def _pieces(path: Path, length: int) -> Iterator[str]:
+def _pieces(path: File, length: int) -> Iterator[str]:
     """Lines, cut at that length. Undecodable bytes become surrogates, so that only their own row is refused."""
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     try:
-        with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
-            written = os.fstat(file.fileno()).st_mtime_ns if path.is_file() else None
+        with _opened(path) as raw:
+            data = gzip.GzipFile(fileobj=raw) if str(path).lower().endswith(".gz") else raw
+            file = io.TextIOWrapper(data, "utf-8-sig", "surrogateescape")
+            written = os.fstat(file.fileno()).st_mtime_ns if isinstance(path, Path) and path.is_file() else None
             while True:
                 piece = file.readline(length)
                 if written and os.fstat(file.fileno()).st_mtime_ns != written:
@@ -218,3 +234,11 @@ def _pieces(path: Path, length: int) -> Iterator[str]:
                 yield piece
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(f"{path} cannot be read: {error}") from None
+
+
+def _opened(path: File) -> Any:
+    if isinstance(path, Path):
+        return path.open("rb")
+    import fsspec  # type: ignore[import-untyped]
+
+    return fsspec.open(path)
