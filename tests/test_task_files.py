@@ -254,6 +254,7 @@ def test_a_template_prints_only_values(read, template, prompt):
         ("p.csv", "Prompt\nprompt;answer\na, b;1\nc;\n"),
         ("p.csv", 'prompt,answer\n"a, b",1\nAnswer,PROMPT\n,c\n'),
         ("p.csv", '"notes\n(optional)",prompt,answer,"more\nnotes"\nx,"a, b",1,\nx,c,,\n'),
+        ("p.csv", 'prompt,answer,note\n"a, b",1,"a table:\nw,x,prompt,z\n"\nc,,\n'),
         ("p.tsv", 'prompt\tanswer\tnote\na, b\t1\t"two\nlines"\nc\t\t5"\n'),
         ("p.json", '{"prompt": "a, b",\n "answer": "1"}\n{"prompt": "c",\n "answer": null}\n'),
         ("p.json", '{"prompt": "a, b", "answer": "1"}\n{\n"prompt": "c", "answer": null}'),

@@ -138,11 +138,11 @@ def _header(path: File, lines: list[str], wanted: Collection[str]) -> _Header:
     """The first row that names a wanted column, unless that is a title: a later one does too, and is wider."""
     found = []
     for mark in "\t,;|" if suffix(path) == ".tsv" else ",;\t|":
-        for start in range(len(lines)):
-            reader = csv.reader(lines[start:], delimiter=mark)
-            names = next(reader)
+        reader, start = csv.reader(lines, delimiter=mark), 0
+        for names in reader:
             if any(folded(name) in wanted for name in names):
-                found.append((start, _Header(start + reader.line_num, mark, names)))
+                found.append((start, _Header(reader.line_num, mark, names)))
+            start = reader.line_num
     if not found:
         first = "".join(lines).strip().partition("\n")[0]
         cause = _NOT_UTF8 if _is_undecoded(first) else f"it starts with {first!r:.200}" if first else "it is empty"
