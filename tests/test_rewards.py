@@ -255,7 +255,7 @@ def call(**arguments):
             [r"1 \times 2 = 2"],
             [r"\boxed{1, 2}", r"\boxed{2} \boxed{\frac{\sqrt{2}}{2}}", r"\boxed{- 2}"],
         ),
-        (numeric_match, "10 thousand", [r"\boxed{10\,000}", r"\boxed{10,\!000}", "0.01 Million"], ["10"]),
+        (numeric_match, "10 thousand", [r"\boxed{10\,000}", r"\boxed{10,\!000}", "0.01 Million", "10\xa0000"], ["10"]),
         (numeric_match, 10**20 + 1, [str(10**20 + 1)], [str(10**20)]),
         (
             json_match,

@@ -22,6 +22,7 @@ from rollout.constraints import Vocabulary
 from rollout.errors import RewardError
 from rollout.runs import RunWriter, read_settings
 from rollout.task_files import BadRow
+from rollout.tokenizing import digest
 from rollout.types import Result, Task
 
 _PRINTED_FAILURES = 100
@@ -33,7 +34,7 @@ def run(config: str | None, **flags: Any) -> bool:
     rows, constraint = settings.tasks(), settings.default_constraint()
     inputs = {
         "prompts": settings.source.fingerprint(),
-        "constraint": constraint and provenance.digest(constraint.to_json()),
+        "constraint": constraint and digest(constraint.to_json()),
         "reward_code": [provenance.reward_code(name) for name in settings.rewards],
     }
     total, files = settings.count_tasks(), provenance.model_files(settings.model)

@@ -15,7 +15,7 @@ _LOOKS = [
     for pattern, plain in {
         "[\N{MINUS SIGN}\N{EN DASH}]": "-",
         r"\{,\}": ",",
-        r"\\[,!]|\\?[$€£%]|\^\{?\\circ\}?|\\(?:left|right|displaystyle)\b|(?<=\d)[\u2009\u202f](?=\d)": "",
+        r"\\[,!]|\\?[$€£%]|\^\{?\\circ\}?|\\(?:left|right|displaystyle)\b|(?<=\d)[\xa0\u2009\u202f](?=\d{3})": "",
         r"\\(?:text|textbf|mathrm|mathbf|mbox)\{([^{}]*)\}": r" \1",
         r"\\(?:approx|rightarrow|implies|to)\b": "=",
         r"\\(?:[][()\\;: ]|q?quad\b|end\{[\w*]+\})|[^\S\n]": " ",
