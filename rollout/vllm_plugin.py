@@ -45,6 +45,8 @@ def register() -> None:
         width = manager.vllm_config.model_config.get_vocab_size()
         room = min(request.max_tokens, manager.vllm_config.model_config.max_model_len - request.num_prompt_tokens)
         try:
+            if manager.vllm_config.speculative_config and release(vllm.__version__) < NEWEST:
+                raise ValueError("with speculative decoding, this release's logprobs are wrong under a mask")
             grammar = ReachGrammar.parse(spec, manager.tokenizer, width, stops, request.prompt_token_ids, room)
         except Exception as error:  # some releases tell the client only that it failed
             logging.getLogger("vllm").error("reach-rollout refused request %s: %s", request.request_id, error)

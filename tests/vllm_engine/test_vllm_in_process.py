@@ -2,6 +2,7 @@ import json
 import re
 
 import pytest
+import vllm
 from contract import assert_true_logprobs, contract_model
 from support import PERSON, validator
 from vllm_support import ENGINE, VllmContract
@@ -9,6 +10,7 @@ from vllm_support import ENGINE, VllmContract
 from rollout import BackendError, InputError, JsonSchema, Regex, RolloutManager, Task
 from rollout.backends.vllm import sampling_params
 from rollout.backends.vllm.checks import check_reload
+from rollout.vllm_plugin import NEWEST, release
 
 
 class TestInProcess(VllmContract):
@@ -39,6 +41,10 @@ class TestInProcess(VllmContract):
 
 def test_draft_tokens_are_masked_and_taken_back(folder, tokenizer):
     drafts = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2, "prompt_lookup_min": 1}
+    if release(vllm.__version__) < NEWEST:
+        with pytest.raises(BackendError):
+            RolloutManager.from_pretrained(folder, backend="vllm", speculative_config=drafts, **ENGINE)
+        return
     task = Task("yes no yes no yes 1 no", Regex("( yes| no){6} [0-9]"), 16)
     with RolloutManager.from_pretrained(folder, backend="vllm", speculative_config=drafts, **ENGINE) as manager:
         for t in manager.generate([task], 4, seed=0, temperature=1.5)[0]:

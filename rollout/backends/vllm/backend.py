@@ -75,7 +75,7 @@ class VllmBackend:
         weights_dir: str | Path | None = None,
         check_reload: bool = True,
         timeout: float = 1800,
-        retries: int = 8,
+        retries: int = 20,
         **engine_options: Any,
     ) -> VllmBackend:
         """Starts an engine with `engine_options`, or uses the one at the URL `server`."""

@@ -171,7 +171,7 @@ class ServerEngine:
         timeouts = 0
         for attempt in range(tries):
             if attempt:
-                await asyncio.sleep(min(2 ** (attempt - 1), 60))
+                await asyncio.sleep(min(2 ** (attempt - 1), 10))
             self._open += 1
             try:
                 async with self._client.request(method, self._address + path, json=body) as response:
