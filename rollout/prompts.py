@@ -1,7 +1,8 @@
 """Renders and encodes prompts. Sampled text is never encoded."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -103,9 +104,29 @@ def render_chat(
         **options,
     }
     try:
-        return tokenizer.apply_chat_template(list(messages), tokenize=False, **options)
+        render = partial(tokenizer.apply_chat_template, tokenize=False, **options)
+        if not with_images and any(isinstance(message.get("content"), list) for message in messages):
+            messages = messages if _reads_parts(render) else list(map(_joined, messages))
+        return render(list(messages))
     except (TemplateError, TypeError, ValueError) as error:
         raise InputError(f"the chat template refused the messages: {error}") from None
+
+
+def _reads_parts(render: Callable[[list[Any]], str]) -> bool:
+    """Whether the template takes a list of parts as content. Most would print it as Python does."""
+    try:
+        text = render([{"role": "user", "content": [{"type": "text", "text": "Ping?"}]}])
+    except (TemplateError, TypeError):
+        return False
+    return "Ping?" in text and "'Ping?'" not in text
+
+
+def _joined(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    if not isinstance(parts := message.get("content"), list):
+        return message
+    if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in parts):
+        raise ValueError(f"it takes only text, unlike {parts!r:.80}")
+    return {**message, "content": "\n".join(part["text"] for part in parts)}
 
 
 def tools_of(constraint: object) -> list[dict[str, Any]] | None:

@@ -112,6 +112,15 @@ def test_hashes_never_change():
     assert first == (6457827717110365317 >> 11) / 2**53  # SplitMix64's reference output for this seed
 
 
+def test_text_parts_are_joined_for_a_template_that_takes_strings(manager):
+    parts = [{"type": "text", "text": "yes"}, {"type": "text", "text": "no"}]
+    tasks = [Task([{"role": "user", "content": content}], None, 1) for content in (parts, "yes\nno")]
+    (listed,), (plain,) = manager.generate(tasks)
+    assert listed.token_ids[:-1].tolist() == plain.token_ids[:-1].tolist()
+    with pytest.raises(InputError, match="takes only text"):
+        manager.generate([Task([{"role": "user", "content": [{"type": "audio"}]}])])
+
+
 def test_tools_reach_the_chat_template(manager, tokenizer):
     ((t,),) = manager.generate([Task(CHAT, ToolCalls([{"name": "clock"}]), 80)])
     assert tokenizer.decode(t.token_ids).startswith("clock;")

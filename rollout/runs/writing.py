@@ -26,7 +26,7 @@ from rollout.runs.rows import FORMAT_VERSION, SCHEMA, Row, to_rows
 from rollout.types import Result
 
 _LOCK_FILE = ".lock"
-_SHARD_BYTES, _BATCH_BYTES, _BATCH_ROWS = 32 * 2**20, 2**20, 256
+_SHARD_BYTES, _GROUP_OVERHEAD = 32 * 2**20, 2**14  # what Arrow takes for a batch, besides its data
 
 
 class RunWriter:
@@ -46,7 +46,7 @@ class RunWriter:
         self.folder = Path(folder).resolve()  # a reward may change the current folder
         self._may_change, self._save_seconds = may_change, save_seconds
         self._mutex = threading.RLock()
-        self._rows: list[Row] = []
+        self._held_bytes = 0
         self._batches: list[pa.RecordBatch] = []
         self._opened_at = self._saved_at = time.monotonic()
         _refuse_other_files(self.folder)
@@ -105,32 +105,33 @@ class RunWriter:
         return rows_of(list(self._shards), columns)
 
     def add(self, result: Result) -> None:
-        """Takes a group, and saves if that is due: after `save_seconds`, and more often while the run is young."""
+        """Takes a group, and saves if that is due: after `save_seconds`, and more often while the run is young.
+
+        After an OSError the group is held, though not yet saved. After any other error it was not taken.
+        """
         with self._mutex:
-            self._groups += 1
-            rows = to_rows(result, self._groups - 1)
+            rows = to_rows(result, self._groups)
             for before, row in reversed(list(pairwise(rows))):
                 if row["images"] and row["images"] == before["images"]:
                     row["images"] = None  # which stands for those of the row before
-            self._rows += rows
-            images = (cell for row in self._rows for cell in row["images"] or ()) if rows and rows[0]["images"] else ()
-            heavy = sum(len(cell["bytes"]) for cell in images) >= _BATCH_BYTES
-            full = (len(self._rows) >= _BATCH_ROWS or heavy) and self._pack() >= _SHARD_BYTES
+            batch = pa.RecordBatch.from_pylist(rows, SCHEMA)
+            self._groups, self._held_bytes = self._groups + 1, self._held_bytes + batch.nbytes + _GROUP_OVERHEAD
+            self._batches.append(batch)
             due = min(self._save_seconds, max(1, (self._saved_at - self._opened_at) / 4))
-            if full or time.monotonic() - self._saved_at >= due:
+            if self._held_bytes >= _SHARD_BYTES or time.monotonic() - self._saved_at >= due:
                 self.flush()
 
     def flush(self) -> None:
         """Writes the groups that are held as a shard. If that fails, they stay held."""
         with self._mutex:
-            if self._pack():
+            if self._batches:
                 if "shards" in self._settings:  # the count is written again when the writer closes
                     self._write_settings(complete=False, shards=None)
                 # If this is interrupted, the next call writes the same shard again, so no row is lost or doubled.
                 path = self.folder / shard_name(len(self._shards))
                 with new_file(self._own(path.name)) as file:
                     pq.write_table(pa.Table.from_batches(self._batches), file, row_group_size=1024, compression="zstd")
-                self._batches, self._shards = [], [*self._shards, path]
+                self._batches, self._held_bytes, self._shards = [], 0, [*self._shards, path]
             self._saved_at = time.monotonic()
 
     def add_failure(self, task_id: str, cause: str) -> None:
@@ -149,12 +150,6 @@ class RunWriter:
         if not (lock.exists() and os.path.samestat(lock.stat(), self._lock)):
             raise InputError(f"{self.folder} was deleted or moved while this run was being written to it")
         return self.folder / name
-
-    def _pack(self) -> int:
-        """Moves the rows into Arrow, where they are far smaller. Returns the bytes held."""
-        if self._rows:
-            self._rows, self._batches = [], [*self._batches, pa.RecordBatch.from_pylist(self._rows, SCHEMA)]
-        return sum(batch.get_total_buffer_size() for batch in self._batches)
 
     def _write_settings(self, **changes: Any) -> None:
         settings = {name: value for name, value in (self._settings | changes).items() if value is not None}
