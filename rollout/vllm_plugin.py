@@ -45,8 +45,8 @@ def register() -> None:
         width = manager.vllm_config.model_config.get_vocab_size()
         room = min(request.max_tokens, manager.vllm_config.model_config.max_model_len - request.num_prompt_tokens)
         try:
-            if manager.vllm_config.speculative_config and release(vllm.__version__) < NEWEST:
-                raise ValueError("with speculative decoding, this release's logprobs are wrong under a mask")
+            if release(vllm.__version__) < NEWEST:
+                _refuse_known_faults(manager.vllm_config, params)
             grammar = ReachGrammar.parse(spec, manager.tokenizer, width, stops, request.prompt_token_ids, room)
         except Exception as error:  # some releases tell the client only that it failed
             logging.getLogger("vllm").error("reach-rollout refused request %s: %s", request.request_id, error)
@@ -57,6 +57,14 @@ def register() -> None:
         return grammar
 
     StructuredOutputManager._create_grammar = create_grammar
+
+
+def _refuse_known_faults(config: Any, params: Any) -> None:
+    if config.speculative_config:
+        raise ValueError("with speculative decoding, this release's logprobs are wrong under a mask")
+    chunked = config.scheduler_config.enable_chunked_prefill
+    if chunked and params.seed is not None and config.device_config.device_type == "cpu":
+        raise ValueError("on a CPU, a seed in a chunked prefill kills this release; use --no-enable-chunked-prefill")
 
 
 def _reload(worker: Any, path: str) -> str | None:

@@ -42,7 +42,7 @@ class TestInProcess(VllmContract):
 def test_draft_tokens_are_masked_and_taken_back(folder, tokenizer):
     drafts = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2, "prompt_lookup_min": 1}
     if release(vllm.__version__) < NEWEST:
-        with pytest.raises(BackendError):
+        with pytest.raises(BackendError, match="refused the probe"):
             RolloutManager.from_pretrained(folder, backend="vllm", speculative_config=drafts, **ENGINE)
         return
     task = Task("yes no yes no yes 1 no", Regex("( yes| no){6} [0-9]"), 16)

@@ -9,7 +9,10 @@ import urllib.error
 import urllib.request
 from contextlib import suppress
 
+import vllm
 from contract import Contract
+
+from rollout.vllm_plugin import NEWEST, release
 
 # The cache holds few more tokens than one longest request, so the long tests preempt.
 ENGINE = {
@@ -22,6 +25,8 @@ ENGINE = {
     "enable_prefix_caching": True,
     "compilation_config": {"custom_ops": ["none"]},
 }
+# Short steps cut prompts into chunks, where the release can take that.
+ENGINE |= {"max_num_batched_tokens": 100} if release(vllm.__version__) == NEWEST else {"enable_chunked_prefill": False}
 INTERPRETED = bool(os.getenv("TRITON_INTERPRET"))  # a GPU build on a CPU, at a few tokens a second
 FLAGS = ["--enable-scale-out", "--logprobs-mode", "processed_logprobs", "--max-logprobs", "-1"]
 
@@ -38,7 +43,8 @@ class Server:
         self._command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", folder, *flags]
         self._command += ["--host", "127.0.0.1", "--port", str(port), "--disable-uvicorn-access-log"]
         for name, value in ENGINE.items():
-            text = [] if value is True else [value if isinstance(value, str) else json.dumps(value)]
+            name = f"no_{name}" if value is False else name
+            text = [] if isinstance(value, bool) else [value if isinstance(value, str) else json.dumps(value)]
             self._command += [f"--{name.replace('_', '-')}", *text]
 
     def __enter__(self):

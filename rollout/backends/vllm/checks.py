@@ -30,9 +30,15 @@ async def probe(engine: Engine, vocabulary: Vocabulary) -> None:
 
     async def ask(**spec: None) -> Completion:
         fields = request_fields(digit, budget, vocabulary, Sampling(top_p=1e-3), **spec)
-        return await engine.generate(prompt, fields | {"logprobs": 16, "detokenize": False})
+        reply = await engine.generate(prompt, fields | {"logprobs": 16, "seed": 0, "detokenize": False})
+        if reply.finish_reason == "error":
+            raise RefusedError("the request failed")
+        return reply
 
-    reply = await ask(fingerprint=None)
+    try:
+        reply = await ask(fingerprint=None)
+    except RefusedError as error:
+        raise BackendError(f"vLLM refused the probe, and its log says why: {error}") from None
     if len(reply.token_ids) != budget or not automaton.accepts(vocabulary.text(reply.token_ids)):
         releases = " to ".join(".".join(map(str, release)) for release in (OLDEST, NEWEST))
         raise BackendError(
@@ -46,8 +52,7 @@ async def probe(engine: Engine, vocabulary: Vocabulary) -> None:
             "vLLM's logprobs are not those sampled from; start it with --logprobs-mode processed_logprobs"
         )
     try:
-        if (await ask()).finish_reason == "error":
-            raise RefusedError
+        await ask()
     except RefusedError:
         raise BackendError(
             "vLLM would build other masks than this process: it has another tokenizer, or another release of "

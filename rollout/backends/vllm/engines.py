@@ -15,7 +15,7 @@ import aiohttp
 from rollout.backends.vllm.params import to_params
 from rollout.backends.vllm.prompts import Prompt
 from rollout.errors import BackendError, InputError, loading
-from rollout.vllm_plugin import RELOAD, release
+from rollout.vllm_plugin import NEWEST, RELOAD, release
 
 MINUS_INFINITY = -9999.0  # as it arrives over HTTP
 
@@ -47,12 +47,15 @@ class LocalEngine:
 
     def __init__(self, model: str, **options: Any) -> None:
         try:
-            from vllm import AsyncEngineArgs
+            from vllm import AsyncEngineArgs, __version__
+            from vllm.platforms import current_platform
             from vllm.v1.engine.async_llm import AsyncLLM
         except ModuleNotFoundError as error:
             raise InputError(f"pass server=, or install the `vllm` extra of reach-rollout: {error}") from None
 
         settings = {"logprobs_mode": "processed_logprobs", "max_logprobs": -1, "disable_log_stats": True}
+        if current_platform.is_cpu() and release(__version__) < NEWEST:
+            settings["enable_chunked_prefill"] = False  # which the plugin would refuse
         with loading(f"{model} in vLLM"):
             self._llm = AsyncLLM.from_engine_args(AsyncEngineArgs(model=model, **settings | options))
 
