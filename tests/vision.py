@@ -39,7 +39,7 @@ def tiny_processor(kind="idefics3"):
 def tiny_vlm(processor, kind="idefics3", language="llama", seed=0, **settings):
     shared = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 2}
     shared["initializer_range"] = 0.15
-    text = {"model_type": language, "vocab_size": 384, "num_key_value_heads": 2, "head_dim": 32}
+    text = {"model_type": language, "vocab_size": 384, "num_key_value_heads": 2, "head_dim": 64}
     text |= {"max_position_embeddings": 1024, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0}
     vision = shared | {"image_size": 32, "patch_size": 8}
     own = {"image_token_id": processor.image_token_id, "scale_factor": 2, "pad_token_id": 0}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -102,12 +102,21 @@ def _image_features(model: Any, tokenizer: Any, trajectories: Sequence[Trajector
             raise InputError(f"task {t.task_id}, sample {t.sample} has placeholders, but has lost its images")
     if not (images := [image for t in trajectories for image in t.images]):
         return None
-    given = tokenizer if hasattr(tokenizer, "image_processor") else None
-    if (processor := processor_for(model.config, given, model.name_or_path, None)) is None:
+    given = (
+        tokenizer if hasattr(tokenizer, "image_processor") else model.name_or_path and _processor(model.name_or_path)
+    )
+    if (processor := processor_for(model.config, given or None, "", None)) is None:
         raise InputError("trajectories with images need their vision-language model, and its processor as `tokenizer`")
     features = ImageFeatures(model, processor)
     features.hold(images)
     return features
+
+
+@lru_cache(maxsize=2)
+def _processor(name: str) -> Any:
+    from rollout.images.processing import Processor
+
+    return Processor.load(name).original
 
 
 @contextmanager

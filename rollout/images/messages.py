@@ -51,6 +51,8 @@ def with_images(task: Task, load: Callable[[Any], Any]) -> Task:
         raise InputError(f"it has two image columns: {' and '.join(columns)}")
     name, given = next(iter(columns.items()), ("", []))
     if not parts and not given:
+        if unseen := [name for name, cell in task.columns.items() if _holds_pixels(cell)]:
+            raise InputError(f'the model would not see its {unseen[0]!r}; rename that column to "image"')
         return task
     messages = task.prompt if parts else _opened(task.prompt, len(given))
     if not parts:
@@ -122,7 +124,9 @@ def _is_image(part: Any) -> bool:
 
 
 def _holds_pixels(cell: Any) -> bool:
-    return "bytes" in cell if isinstance(cell, Mapping) else isinstance(cell, bytes | Image) or hasattr(cell, "getexif")
+    if isinstance(cell, Mapping):
+        return cell.keys() - {"path"} == {"bytes"}
+    return isinstance(cell, bytes | Image) or hasattr(cell, "getexif")
 
 
 def is_blank(value: Any) -> bool:

@@ -25,6 +25,7 @@ _Score: TypeAlias = float | Failure | None
 RESERVED_COLUMNS = ("prompts", "completions", "completion_ids")
 DEFAULT_TIMEOUT = 60.0
 MAX_REWARD = 1e30  # in size; a trainer's float32 holds it, and no mean or variance overflows
+_GEOMETRY = ("width", "height", "frame")  # a grounding task may get these columns when it is prepared
 
 logger = logging.getLogger(__name__)
 
@@ -129,8 +130,9 @@ class _Function:
         self._names = [name for name in self._signature.parameters if name not in RESERVED_COLUMNS]
 
     def mismatch(self, task: Task) -> str | None:
+        later = [name for name in _GEOMETRY if name in self._names and "boxes" in task.columns]
         try:
-            self._signature.bind(**{**dict.fromkeys(RESERVED_COLUMNS), **self._named(task.columns)})
+            self._signature.bind(**{**dict.fromkeys((*RESERVED_COLUMNS, *later)), **self._named(task.columns)})
         except TypeError as error:
             return str(error)
         return None

@@ -33,7 +33,10 @@ _COLUMNS = dict.fromkeys(_IMAGES, "image") | {"txt": "caption", "text": "caption
 def find_shards(path: Path) -> list[Path]:
     """Those of a file, a folder, a glob pattern or a range such as `train-{000..099}.tar`."""
     if path.is_dir():
-        return sorted(file for file in path.iterdir() if is_shard(file) and not file.name.startswith("."))
+        paths = sorted(file for file in path.iterdir() if is_shard(file) and not file.name.startswith("."))
+        if len(series := sorted({re.sub(r"\d+", "*", file.name) for file in paths})) > 1:  # such as two splits
+            raise InputError(f"{path} has shards of several series ({', '.join(series[:5])}); name one by a pattern")
+        return paths
     if path.exists():
         return [path]
     if found := _RANGE.search(name := str(path)):
@@ -99,6 +102,7 @@ def _files(path: Path) -> Iterator[tuple[str, str, bytes | str]]:
     try:
         with path.open("rb") as raw, tarfile.TarFile(fileobj=(stream := _Stream(raw, path))) as tar:  # type: ignore[arg-type]
             for member in iter(tar.next, None):
+                tar.members.clear()  # type: ignore[attr-defined]  # it would keep every header
                 if member.isdir() or not (name := _NAME.fullmatch(member.name)):
                     continue
                 if not member.isfile():

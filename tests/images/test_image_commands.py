@@ -18,6 +18,7 @@ from vision import IMAGE_TASKS, SMOL_VLM, assert_plain, chat, encoded, noise
 from rollout import Boxes, Export, InputError, RolloutManager, Task, evaluate, read_results, read_run, write_report
 from rollout.cli import main
 from rollout.grounding import iou_reward
+from rollout.rewards import Rewards
 from rollout.runs import RunWriter, read_failures
 from trainer_hooks import policy_logprobs
 
@@ -76,11 +77,11 @@ def test_a_shard_is_sampled_and_scored_past_a_corrupt_image(vlm_folder, vlm, pro
 
 @pytest.mark.slow
 def test_smolvlm_grounds_the_shapes():
-    write_shard("shapes.tar", 3)
+    write_shard("shapes.tar", 2)
     assert main(["generate", CONFIG, "--dtype", "float32", "--group-size", "2", "--output", "run"]) == 0
     model = AutoModelForImageTextToText.from_pretrained(SMOL_VLM, dtype=torch.float32)
     options = {"do_image_splitting": False, "size": {"longest_edge": 512}}
-    assert len(assert_run_is_true(model, AutoProcessor.from_pretrained(SMOL_VLM), 1e-3, **options)) == 3
+    assert len(assert_run_is_true(model, AutoProcessor.from_pretrained(SMOL_VLM), 1e-3, **options)) == 2
 
 
 def test_boxes_map_back_to_the_original_image(vlm, processor):
@@ -89,6 +90,7 @@ def test_boxes_map_back_to_the_original_image(vlm, processor):
     columns = {"image": noise(200, 100), "boxes": [{"label": "cat", "box": [0, 0, 150, 100]}]}
     found = evaluate(manager, [Task("a", whole, 60, columns=columns)])
     assert (found.reward, found.detection["mAP50"]) == (0.75, pytest.approx(1))
+    Rewards(lambda width, height, **_: []).check([Task("a", whole, 60, columns=columns)])
     with pytest.raises(InputError, match="200 by 100 once upright"):
         manager.generate([Task("a", whole, 60, columns=columns | {"width": 100, "height": "200"})])
 

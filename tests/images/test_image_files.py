@@ -141,6 +141,9 @@ def test_shards_are_found_by_folder_pattern_and_range(tmp_path):
         assert [task.id for task in rows(tmp_path / name)] == ["8", "9", "10"]
     with pytest.raises(InputError, match=r"no shard at .*s-11"):
         rows(tmp_path / "s-{08..11}.tar")
+    (tmp_path / "test-0.tar").touch()
+    with pytest.raises(InputError, match="several series"):
+        rows(tmp_path)
 
 
 def header_of(size, kind=tarfile.REGTYPE):

@@ -104,9 +104,9 @@ def test_an_update_in_mid_trajectory_encodes_the_image_again(processor):
 
 def test_the_trie_keeps_images_apart_and_gives_the_tokens_back(seeing, processor):
     tasks = [replace(task, constraint=Choice(["yes"])) for task in IMAGE_TASKS[:2]]
-    (first, twin), (second, _) = seeing.generate(tasks, 2, seed=0)
+    (first, twin), (second, _) = seeing.generate(tasks, 2, seed=0, top_k=1)
     trie, before = seeing.trie, first.token_ids.tolist().index(processor.image_token_id)
-    assert first.token_ids.tolist() == second.token_ids.tolist()
+    assert first.token_ids[:-1].tolist() == second.token_ids[:-1].tolist()  # there are two end tokens
     assert trie.stats().tokens == 2 * len(first.token_ids) - before
     assert trie.get(second.key).token_ids.tolist() == second.token_ids.tolist()
     assert trie.match(first.token_ids, first.images).key in (first.key, twin.key)
@@ -168,6 +168,7 @@ def test_every_way_to_give_an_image_gives_the_same_prompt(vlm, processor, tmp_pa
     [
         (Task(chat(noise(9, 9), b"no image")), "image 2: it is not an image"),
         (Task("a", columns={"image": "http://127.0.0.1:9/a.png"}), "never fetched"),
+        (Task("a", columns={"jpg": {"bytes": b"a", "path": None}}), "would not see its 'jpg'"),
         (Task(chat(None)), "1 image parts of its messages name no image, and its columns hold 0"),
         (Task("a", columns={"image": b"a", "images": [b"b"]}), "two image columns"),
         (Task("a", columns={"images": [b"a"] * 257}), "the limit is 256"),

@@ -49,7 +49,7 @@ def test_in_process(vlm_folder, processor):
         models[manager.version] = choices[1]
         with manager.background() as loop:
             pending = loop.submit(request)
-            while not wait([pending], 20 if INTERPRETED else 0.2).done:
+            while not wait([pending], 3 if INTERPRETED else 0.2).done:
                 model = choices[(manager.version + 1) % 2]
                 models[manager.update_weights(model.state_dict())] = model
         (t,) = manager.score(result, request, pending.result()).result()

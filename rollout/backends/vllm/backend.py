@@ -175,8 +175,10 @@ class VllmBackend:
             count = len(forced)
             only = Sample(forced, [0.0] * count, [0] * count, [self.version] * count, start.finish_reason)
             return [only] * len(request.seeds)
+        # Counted from the end, it holds even if vLLM expands an image otherwise, which `Prompt.check` can then report.
+        start_at = {"prompt_length": -len(forced)} if forced else {}
         fields = params.request_fields(
-            request.constraint, request.budget, self.vocabulary, request.sampling, prompt_length=len(request.prompt)
+            request.constraint, request.budget, self.vocabulary, request.sampling, **start_at
         )
         # vLLM does not say how many tokens it kept, so it lists them, with room for those that tie with the last.
         reported = min(2 * top_k + 16, self.vocabulary.size) if (top_k := request.sampling.top_k) else 0
