@@ -67,11 +67,11 @@ class ReachAgentLoop(AgentLoopBase):  # type: ignore[misc]
         began, messages = time.perf_counter(), list(row["raw_prompt"])
         constraint = dataset_constraint(row) or self._constraint
         budget = self._budget if row.get("budget") is None else row["budget"]
-        if await self.process_multi_modal_info(messages):
-            raise InputError("prompts with images, video or audio are not supported")
         prompt = encode_prompt(
             Task(messages, constraint), self.tokenizer, self._vocabulary.size, self.apply_chat_template_kwargs
         ).tolist()
+        if await self.process_multi_modal_info(messages):  # only now, since verl would fetch an image's URL
+            raise InputError("prompts with images, video or audio are not supported")
         self._check_lengths(len(prompt), budget)
         cursor = (await asyncio.to_thread(constraint.compile, self._vocabulary)).start(budget)
         sampling = _sampling(sampling_params)

@@ -19,6 +19,8 @@ _PLAIN = ("task_id", "sample", "prompt_length", "budget", "finish_reason")
 def write_record(t: Trajectory) -> str:
     if t.turns:  # verl would count each fork of an episode as a sample of its own
         raise InputError(f"task {t.task_id} is an episode, which the verl hooks do not take; use policy_logprobs")
+    if t.images:
+        raise InputError(f"task {t.task_id} has images, which the verl hooks do not take; use policy_logprobs")
     return json.dumps(
         {name: getattr(t, name) for name in _PLAIN}
         | {
