@@ -25,6 +25,13 @@ class Node:
         self.keys: set[int] | None = None  # the sequences that end here
         self.pins = pins  # pinned sequences that pass through or end here
 
+    def first_end(self) -> Node:
+        """Itself if a sequence ends here, or else the first such node on its latest branch."""
+        node = self
+        while not node.keys and node.children:
+            node = next(reversed(node.children.values()))
+        return node
+
 
 class RadixTree:
     """A node stays the end of its sequences through every split and merge, so callers may hold on to it."""

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from rollout.constraints import Vocabulary
 from rollout.errors import InputError
+from rollout.grouping import by_task
 from rollout.runs import read_failures, read_results, read_rows, read_settings
 from rollout.tokenizing import load_tokenizer, tokens_digest
 from rollout.types import Result, Task
@@ -38,8 +39,8 @@ class ResultSource:
 
     def __iter__(self) -> Iterator[Result]:
         if self.folder:
-            return _by_task(self.folder) if self.settings.get("command") == "serve" else read_results(self.folder)
-        return self._manager.recorded() if self._manager else iter(self._results)
+            return _served(self.folder) if self.settings.get("command") == "serve" else read_results(self.folder)
+        return by_task(self._manager.recorded() if self._manager else self._results)
 
     def with_failures(self) -> Iterator[Result]:
         """Also the prompts that a run refused, of which it keeps only the id and the cause."""
@@ -69,13 +70,15 @@ class ResultSource:
         return load_tokenizer(name, revision if own else None, " (--tokenizer names another)")
 
 
-def _by_task(folder: Path) -> Iterator[Result]:
+def _served(folder: Path) -> Iterator[Result]:
     """A server saves each episode as it ends. Here a task's episodes are held until its last, and make one group."""
     awaited = Counter(row["task_id"] for row in read_rows(folder, ["task_id"]))
-    held: dict[str, Result] = {}
+    held: dict[str, list[Result]] = {}
     for result in read_results(folder):
         if result.task_id in awaited:  # else it was saved after the count
-            held.setdefault(result.task_id, replace(result, group=[])).group.extend(result.group)
-            if len(held[result.task_id].group) >= awaited[result.task_id]:
+            held.setdefault(result.task_id, []).append(result)
+            awaited[result.task_id] -= len(result.group)
+            if awaited[result.task_id] <= 0:
                 del awaited[result.task_id]
-                yield held.pop(result.task_id)
+                own = held.pop(result.task_id)
+                yield replace(own[0], group=[t for episode in own for t in episode.group])

@@ -66,9 +66,7 @@ class TextIndex:
     @staticmethod
     def newest_key(node: Node) -> int:
         """The newest sequence that ends at the node, or else at the first such node on its latest branch."""
-        while not node.keys and node.children:
-            node = next(reversed(node.children.values()))
-        return max(node.keys or (-1,))
+        return max(node.first_end().keys or (-1,))
 
     def remember(self, node: Node, versions: NDArray[np.int32]) -> None:
         """Notes the text up to the end of each completion of a sequence that is about to be dropped."""

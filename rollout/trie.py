@@ -235,10 +235,9 @@ class TrajectoryTrie:
             self._asked, self._hit = self._asked + len(data) // WIDTH, self._hit + matched // WIDTH
             if not matched:
                 return Match(0, None)
-            while not node.keys:
-                assert node.children
-                node = next(reversed(node.children.values()))
-            node.keys.add(key := node.keys.pop())  # iterating would skip over all that was removed
+            keys = node.first_end().keys
+            assert keys
+            keys.add(key := keys.pop())  # iterating would skip over all that was removed
             self._use(key)
             return Match(matched // WIDTH, key)
 
@@ -275,8 +274,8 @@ class TrajectoryTrie:
         with self._lock:
             self._pin(key)
 
-    def unpin(self, key: int, remove: bool = False) -> None:
-        """With `remove`, also drops the trajectory unless it has other pins."""
+    def unpin(self, key: int, remove: bool = False, lost: bool = False) -> None:
+        """With `remove`, also drops the trajectory unless it has other pins. With `lost`, `lookup` says so."""
         with self._lock:
             record = self._use(key)
             if not record.pins:
@@ -287,7 +286,7 @@ class TrajectoryTrie:
                 self._tree.pin(record.node, -1)
                 self._pinned_weight -= record.weight
                 if remove:
-                    self._drop(key)
+                    self._drop(key, lost)
 
     @contextmanager
     def pinned(self, key: int) -> Iterator[None]:

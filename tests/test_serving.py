@@ -192,9 +192,10 @@ def test_a_client_that_rewrites_history_forks_and_nothing_is_trained_twice(token
                     manager.update_weights(), manager.update_weights()
             client.reward(f"e/{episode}", episode)
     assert_trained_once_as_sampled(forks(finished), manager.backend.log)
-    assert [{(t.task_id, t.sample, t.reward) for t in r.group} for r in finished] == [
+    assert [{(t.task_id, t.sample, t.reward) for t in r.group} for r in finished[:12]] == [
         {("task", n, n)} for n in range(12)
     ]
+    assert {t.reward for t in forks(finished[12:])} == {None}  # the branches that were given up
     assert max(len(t.turns) for t in forks(finished)) >= 3
     assert any(t.info["unmatched"] for t in forks(finished))
 
@@ -222,11 +223,17 @@ def test_a_rewritten_chat_never_takes_over_another_clients_equal_turn(tokenizer)
         client.say(chat)
         client.reward(client.say([*chat, {"role": "assistant", "content": "edited"}, *ASK]).id, 1)
         client.reward(theirs.id, 0)
-    assert [(t.reward, len(t.turns), t.info["unmatched"]) for t in forks(finished)] == [
-        (1, 1, 2),
-        (0, 1, 0),
-        (None, 2, 0),
-    ]
+    assert [(r.group[0].reward, sum(len(t.turns) for t in r.group)) for r in finished] == [(1, 2), (0, 1), (None, 1)]
+
+
+def test_equal_answers_after_other_reasoning_are_told_apart_or_refused(tokenizer):
+    lines = iter(["A</think>yes", "B</think>yes", "B2</think>end"])
+    with serving(scripted(tokenizer, saying(tokenizer, lambda _: next(lines))), thinking={}) as (client, finished):
+        _, second = client.say(), client.say()
+        with pytest.raises(openai.BadRequestError, match="X-Episode-Id"):
+            client.say([*ASK, {"role": "assistant", "content": "yes"}, *ASK])
+        client.reward(client.say([*ASK, second.choices[0].message, *ASK]).id, 1)
+    assert [(t.reward, t.info["messages"][1]["reasoning_content"]) for t in forks(finished)] == [(1, "B"), (None, "A")]
 
 
 def test_episodes_without_a_reward_are_delivered_too(tokenizer, monkeypatch):
@@ -255,7 +262,7 @@ def test_what_cannot_be_served_is_refused_in_openais_shape(manager):
         ({"extra_body": {"min_p": 0.1}}, "min_p is not supported"),
         ({"messages": image}, "messages.0.content.0"),
         ({"messages": []}, "messages: "),
-        ({"messages": [{"role": "user", "content": "x" * 10**6}]}, "1000000 characters exceed"),
+        ({"messages": [{"role": "user", "content": "x" * 10**6}]}, "characters exceeds"),
         ({"n": 129}, "n: "),
         ({"top_p": 0}, "top_p must be"),
         ({"max_tokens": 5, "max_completion_tokens": 6}, "differ"),

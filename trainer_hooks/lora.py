@@ -71,7 +71,33 @@ def read_adapter(
         alpha = _for_module(module, settings.get("alpha_pattern"), settings["lora_alpha"])
         scale = alpha / (math.sqrt(rank) if settings.get("use_rslora") else rank)
         updates[f"{module}.weight"] = Update(a.T, b.T, scale) if transposed else Update(b, a, scale)
+    sent = {id(base.get(name)) for name in (*whole, *updates)}  # one of two tied weights stands for both
+    for name, weight in base.items():
+        module = name.rpartition(".")[0]
+        is_saved = any(re.search(rf"(^|\.){re.escape(own)}\.", name) for own in settings.get("modules_to_save") or ())
+        is_trained = is_saved or (name.endswith(".weight") and weight.ndim == 2 and _is_target(module, settings))
+        if is_trained and id(weight) not in sent:
+            raise ModelError(f"the adapter lacks {name if is_saved else f'the factors of {module}'}, which it trains")
     return whole, updates
+
+
+def _is_target(module: str, settings: Mapping[str, Any]) -> bool:
+    """As peft decides it."""
+
+    def among(names: Any) -> bool:
+        if isinstance(names, str):
+            return bool(re.fullmatch(names, module))
+        return any(f".{module}".endswith(f".{name}") for name in names or ())
+
+    targets, layers = settings.get("target_modules"), settings.get("layers_to_transform")
+    if among(settings.get("exclude_modules")) or not among(targets):
+        return False
+    if layers in (None, []) or isinstance(targets, str) or module in (targets or ()):
+        return True
+    pattern = settings.get("layers_pattern") or r"\.[^.]*"
+    lead = r"(?:^|.*?\.)" if settings.get("layers_pattern") else ".*?"
+    found = re.match(rf"{lead}(?:{pattern if isinstance(pattern, str) else '|'.join(pattern)})\.(?P<at>\d+)\.", module)
+    return found is not None and int(found["at"]) in ([layers] if isinstance(layers, int) else layers or ())
 
 
 def _settings(config: Any) -> Mapping[str, Any]:

@@ -6,6 +6,7 @@ import math
 import threading
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from hashlib import sha256
 from typing import Any
 
 import torch
@@ -68,6 +69,7 @@ class WeightMerger:
         self.last_round: Round | None = None
         self._weights: dict[str, Tensor] = map_tensors(base or {}, lambda tensor: tensor.detach().to("cpu", copy=True))
         self._rounds: int = 0
+        self._counted: dict[str, set[bytes]] = {}  # the digests of each learner's submissions
         self._tally: _Tally = _Tally()
         self._lock = threading.Lock()
 
@@ -103,7 +105,12 @@ class WeightMerger:
                 if not is_count(samples):
                     raise InputError(f"samples must be a whole number from 1, not {samples!r}")
                 numbers = _checked_losses(losses or {})
-                self._add(learner, int(samples), *self._checked(weights, lora))
+                checked, digest = self._checked(weights, lora), _digest(weights)
+                # Without a version, only its content shows that a submission was counted in an earlier round.
+                if base_version is None and digest in self._counted.get(learner, ()):
+                    return False
+                self._add(learner, int(samples), *checked)
+                self._counted.setdefault(learner, set()).add(digest)
             except (InputError, ModelError) as error:
                 raise type(error)(f"learner {learner!r}: {error}") from None
             for name, number in numbers.items():
@@ -189,6 +196,14 @@ class WeightMerger:
         self.last_round = Round(self.version, tally.samples, losses, missing)
         self._rounds, self._tally = self._rounds + 1, _Tally()
         return self.last_round
+
+
+def _digest(weights: Mapping[str, Tensor]) -> bytes:
+    digest = sha256()
+    for name in sorted(weights):
+        digest.update(name.encode())
+        digest.update(weights[name].detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+    return digest.digest()
 
 
 def _precision(like: Tensor) -> torch.dtype:

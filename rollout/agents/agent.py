@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import threading
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import closing
 from dataclasses import replace
@@ -38,7 +38,7 @@ class Agent:
     def __init__(
         self,
         manager: RolloutManager,
-        environment: Callable[[], Environment] | ToolEnvironment,
+        environment: Callable[[], Environment | Awaitable[Environment]] | ToolEnvironment,
         *,
         max_turns: int = 8,
         workflow: Workflow | None = None,
@@ -64,7 +64,10 @@ class Agent:
             gap = len(chat.encode(chat.between_turns(observation_message(action, CUT)), at_start=False))
             return Plan(manager.vocabulary, action, answer, workflow, thinking, gap, answer_tokens)
 
-        make = environment if callable(environment) else lambda: environment
+        async def shared() -> Any:
+            return environment
+
+        make = environment if callable(environment) else shared
         self._rules = Rules(manager, chat, plan, make, thinking, max_turns, max_observation_tokens)
 
     def generate(
@@ -72,7 +75,7 @@ class Agent:
     ) -> list[list[Trajectory]]:
         """For each task in order, the forks of its `group_size` episodes. Raises if a task is refused."""
         results = []
-        with closing(self.stream(tasks, group_size, seed, snapshot=False, **sampling)) as stream:
+        with closing(self.stream(tasks, group_size, seed, **{"snapshot": False, **sampling})) as stream:
             for result in stream:
                 if error := result.error:
                     raise type(error)(f"task {result.task_id}: {error}") from error.__cause__
@@ -95,10 +98,8 @@ class Agent:
 
         They go on while the caller handles a result, so by default they sample from a `snapshot` of the model.
         """
-        prepare = self.manager.preparer.batch(group_size, seed, Sampling(temperature, top_k, top_p))
-        if isinstance(tasks, Task | str):
-            raise InputError("tasks must be a list of Task objects")
-        items = (prepare(index, _as_chat(task)) for index, task in enumerate(tasks))
+        chats = map(_as_chat, tasks) if isinstance(tasks, Iterable) and not isinstance(tasks, str) else tasks
+        items = self.manager.preparer.prepare(chats, group_size, seed, Sampling(temperature, top_k, top_p))
         return self._run(items, max(self._max_episodes // group_size, 1), record, snapshot)
 
     def _run(self, items: Iterator[Prepared], most: int, record: bool, snapshot: bool) -> Generator[Result, None, None]:

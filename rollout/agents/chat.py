@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
 from typing import Any, TypeAlias
 
 from pydantic_core import from_json
@@ -35,6 +36,10 @@ def read_arguments(text: str) -> Any:
     return arguments
 
 
+class _Written(dict[str, Any]):
+    """A turn of the model whose text is escaped already: the special tokens' names left in it were sampled as such."""
+
+
 class ChatFormat:
     """Whatever the template leaves out (the tools, the calls or their results) is put into the messages' text."""
 
@@ -44,6 +49,7 @@ class ChatFormat:
         if not tokenizer.chat_template:
             raise ModelError("episodes need a tokenizer with a chat template")
         self._tokenizer, self._options, self.tool_format = tokenizer, options, tool_format
+        self._vocabulary = vocabulary
         ends = [vocabulary.spelling(token).decode() for token in vocabulary.end_token_ids]
         self._end = max(ends, key=len)
         plain = render_chat([_ASKED, _SAID, _ASKED], None, tokenizer, options)
@@ -52,20 +58,23 @@ class ChatFormat:
         self._closer = re.compile(rf"\s*(?:{any_of(ends).pattern})")
         if not self._closer.match(plain.partition("Pong!")[2]):
             self._closer = re.compile("")
-        # An assistant's text may hold the special tokens that constraints allow, such as the end of its thinking.
         self._names = any_of(vocabulary.special_tokens | vocabulary.image_tokens)
-        self._turn_marks = any_of([*ends, *self._names.findall(plain), *vocabulary.image_tokens])
         tool = {"name": "zq_tool", "description": "A tool.", "parameters": {"type": "object", "properties": {}}}
         result = {"role": "tool", "content": "zq_result", "tool_call_id": "a00000000", "name": "a"}
         self._shows_tools = self._shows("zq_tool", [_ASKED], [{"type": "function", "function": tool}])
-        self._shows_calls = self._shows("zq_tool", [_ASKED, call_message("", [("a00000000", "zq_tool", {})])])
-        self._shows_results = self._shows("zq_result", [_ASKED, _SAID, result])
+        called = call_message("", [("a00000000", "zq_tool", {})])
+        self._shows_calls = self._shows("zq_tool", [_ASKED, called])
+        # Two rounds, since some templates count the turns between a user's messages, all but those with `tool_calls`.
+        as_written, as_parsed = (self._shows("zq_result", [_ASKED, *[turn, result] * 2]) for turn in (_SAID, called))
+        self._needs_calls = self._shows_calls and as_parsed and not as_written
+        self._shows_results = as_written or self._needs_calls
 
     def render(self, messages: Sequence[Message], tools: Tools) -> str:
         """The text up to the assistant's next turn. Only `encode` may encode it."""
         shown: list[dict[str, Any]] = []
+        tools = escape(tools, self._names)
         for before, original in zip([{}, *messages], messages, strict=False):
-            message = dict(original)
+            message = dict(original) if isinstance(original, _Written) else escape(original, self._names)
             if not self._shows_calls and (calls := message.pop("tool_calls", None)):
                 pairs = [(call["function"]["name"], call["function"]["arguments"]) for call in calls]
                 message["content"] = (message.get("content") or "") + write_calls(pairs, self.tool_format)
@@ -79,12 +88,21 @@ class ChatFormat:
             example = write_calls([("...", {})], self.tool_format)
             manual = f"You can call these tools:\n{listed}\nWrite a call like this:\n{example}"
             shown[0]["content"] = f"{manual}\n\n{shown[0].get('content') or ''}"
-        escaped = [escape(m, self._turn_marks if m["role"] == "assistant" else self._names) for m in shown]
-        return render_chat(escaped, escape(tools, self._names) or None, self._tokenizer, self._options)
+        return render_chat(shown, tools or None, self._tokenizer, self._options)
 
-    def as_rendered(self, said: str) -> str:
-        """An assistant's text as `render` gives it, if the template leaves it alone."""
-        return escape(said, self._turn_marks)
+    def shown(self, message: Message, token_ids: Sequence[int]) -> Message:
+        """A sampled turn for `render`: as it was written, or as `message` where the template insists on its calls."""
+        if self._needs_calls and "tool_calls" in message:
+            return message
+        return _Written(role="assistant", content=self.as_rendered(token_ids))
+
+    def as_rendered(self, token_ids: Sequence[int]) -> str:
+        """A completion's text as `render` gives it, if the template leaves it alone."""
+        vocabulary, pieces = self._vocabulary, []
+        for is_text, run in groupby(token_ids[:-1], lambda token: bool(vocabulary.tokens[token])):
+            text = b"".join(map(vocabulary.spelling, run)).decode(errors="replace")
+            pieces.append(escape(text, self._names) if is_text else text)
+        return "".join(pieces)
 
     def after_turn(self, text: str, at: int) -> int | None:
         """Where the text goes on after the end token at `at`, or None if no turn ends there."""

@@ -14,12 +14,15 @@ from numbers import Real
 from typing import Any, Protocol
 
 from pydantic import TypeAdapter
+from pydantic_core import to_jsonable_python
 
 from rollout.backends.loop import settle
 from rollout.constraints import Constraint, ToolCalls
 from rollout.constraints.tools import ToolFormat
 from rollout.errors import InputError
 from rollout.types import Task
+
+_RUNNING: set[asyncio.Task[str]] = set()  # an event loop holds its tasks only weakly
 
 
 @dataclass(frozen=True)
@@ -79,15 +82,28 @@ class ToolEnvironment:
     async def step(self, reply: Reply) -> Step:
         if reply.final:
             return Step()
-        name, limit = reply.calls[0]["name"], asyncio.timeout(self._timeout)
+        name = reply.calls[0]["name"]
+        # A task of its own, so that a time-out waits neither for its clean-up nor for a tool that will not stop.
+        _RUNNING.add(running := asyncio.create_task(self._result(name, reply.calls[0]["arguments"])))
+        running.add_done_callback(_RUNNING.discard)
         try:
-            async with limit:
-                result = await call(self._tools[name], reply.calls[0]["arguments"])
-            text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
-        except Exception as error:
-            cause = f"{name} timed out after {self._timeout:g} s" if limit.expired() else describe(error)
-            text = f"Error: {cause}"
+            done, _ = await asyncio.wait([running], timeout=self._timeout)
+        finally:
+            running.cancel()
+        text = running.result() if done else f"Error: {name} timed out after {self._timeout:g} s"
         return Step(text, self._action)
+
+    async def _result(self, name: str, arguments: Any) -> str:
+        try:
+            result = await call(self._tools[name], arguments)
+            return result if isinstance(result, str) else json.dumps(_plain(result), ensure_ascii=False)
+        except Exception as error:
+            return f"Error: {describe(error)}"
+
+
+def _plain(value: Any) -> Any:
+    """As JSON values. Arrays and tensors have `tolist`, and what has no structure becomes its text."""
+    return to_jsonable_python(value, fallback=lambda other: other.tolist() if hasattr(other, "tolist") else str(other))
 
 
 def _from_json(tool: Any) -> Callable[[Any], Any]:

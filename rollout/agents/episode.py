@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Callable, Hashable
+from collections.abc import Awaitable, Callable, Hashable
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rollout.agents.chat import ChatFormat, Message, call_message, read_arguments
+from rollout.agents.chat import ChatFormat, Message
 from rollout.agents.environments import Environment, Reply, Step, call, describe
 from rollout.agents.history import Context, History
 from rollout.agents.planning import Plan, Thinking
+from rollout.agents.turns import split_thinking
 from rollout.backends import Request
 from rollout.backends.loop import Pending
-from rollout.constraints import Constraint, ThinkThenAnswer, ToolCalls
+from rollout.constraints import Constraint, ToolCalls
 from rollout.errors import BackendError, InputError, RolloutError
 from rollout.hashing import stable_hash
 from rollout.manager import RolloutManager
@@ -34,7 +35,7 @@ class Rules:
     manager: RolloutManager
     chat: ChatFormat
     plan: Callable[[Constraint | None, Constraint | None], Plan]  # for an action and an answer
-    environment: Callable[[], Environment]
+    environment: Callable[[], Environment | Awaitable[Environment]]
     thinking: Thinking
     max_turns: int
     max_observation_tokens: int | None
@@ -83,12 +84,15 @@ class Episode:
             self._history.release()
 
     async def _in_environment(self) -> None:
-        environment = self._rules.environment()
+        environment = await call(self._rules.environment)
         try:
             await self._take_turns(environment)
         finally:
             if close := getattr(environment, "close", None):
-                await call(close)
+                try:
+                    await call(close)
+                except Exception as error:  # what was played and earned stands
+                    logger.warning("task %s: the environment failed to close: %s", self._task_id, describe(error))
 
     async def _take_turns(self, environment: Environment) -> None:
         step, plan = await self._step(environment.reset, self._task)
@@ -134,14 +138,14 @@ class Episode:
         # What is both an action and an answer is the action, if it has left the room for that.
         fitting = (move for move in moves if move.leaves <= self._tokens)
         move = next((m for m in fitting if m.constraint.compile(manager.vocabulary).accepts(written)), None)
-        text = written
-        if self._rules.thinking is not None:
-            text = ThinkThenAnswer("", **self._rules.thinking).split(written)[1]
-        plain, made = step.action.split(text) if move and isinstance(step.action, ToolCalls) else (text, [])
-        calls = [{"name": name, "arguments": read_arguments(arguments)} for name, arguments in made]
-        named = [(f"call{number:03}{i:02}", c["name"], deepcopy(c["arguments"])) for i, c in enumerate(calls)]
-        message = call_message(written[: len(written) - len(text)] + plain, named)
-        self._append(message, {"role": "assistant", "content": written})
+        parts = split_thinking(written, self._rules.thinking)
+        text = parts.content
+        if move and isinstance(step.action, ToolCalls):
+            parts = parts.with_calls(step.action)
+        parts = parts._replace(reasoning="", content=written.removesuffix(text) + parts.content)  # thinking stays in
+        message = parts.message([f"call{number % 1000:03}{i % 100:02}" for i in range(len(parts.calls))])
+        calls = [deepcopy(made["function"]) for made in message.get("tool_calls", ())]
+        self._append(message, self._rules.chat.shown(message, sample.token_ids))
         self._history.add(context, request, sample, self._messages, self._tool_list)
         return Reply(text, calls, final=move is None), move.target if move else state
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from rollout.backends import Request, Sample
 from rollout.constraints import Vocabulary
 from rollout.recording import to_trajectory
 from rollout.trie import TrajectoryTrie
-from rollout.types import Trajectory, Turn
+from rollout.types import NO_VERSION, Trajectory, Turn
 
 _VALUES = ("logprobs", "loss_mask", "versions")
 
@@ -28,6 +28,7 @@ class _Fork:
     ends: list[int] = field(default_factory=list)  # where in `text` each of its turns ends
     turns: list[Turn] = field(default_factory=list)
     numbers: list[int] = field(default_factory=list)  # of its turns among the episode's
+    places: list[int] = field(default_factory=list)  # of its turns in `messages`
     kept: list[list[int] | None] = field(default_factory=list)
     messages: Sequence[Message] = ()
     tools: Tools = None
@@ -39,6 +40,16 @@ class Context(NamedTuple):
     token_ids: NDArray[np.int64]
     text: str
     after: tuple[_Fork, int] | None  # the turn whose exact tokens it starts with
+
+
+def as_episode(trajectories: Iterable[Trajectory]) -> list[Trajectory]:
+    """Numbered as the forks of one episode, and with its finish reason."""
+    forks = list(trajectories)
+    cut = any(turn.finish_reason == "budget" for t in forks for turn in t.turns)
+    return [
+        replace(t, finish_reason="budget" if cut else "stop", info={**t.info, "fork": number, "forks": len(forks)})
+        for number, t in enumerate(forks)
+    ]
 
 
 class History:
@@ -79,49 +90,63 @@ class History:
         key = self._trie.insert(own.token_ids, own.logprobs, own.loss_mask, own.versions, pin=True)
         if fork.turns:
             self._forks.remove(fork)
-            self._drop(fork)
+            self._trie.unpin(fork.key, remove=True)
         self._forks.append(fork)
-        fork.key, fork.text = key, context.text + self._chat.as_rendered(own.text)
+        fork.key, fork.text = key, context.text + self._chat.as_rendered(sample.token_ids)
         fork.messages, fork.tools = list(messages), tools
         fork.ends.append(len(fork.text))
         fork.turns.append(own.spans[0])
         fork.numbers.append(self.turns)
+        fork.places.append(len(messages) - 1)
         fork.kept.append(sample.choices if request.sampling.truncates else None)
         self.turns += 1
 
-    def trajectories(self, task_id: str, sample: int, info: Mapping[str, Any]) -> list[Trajectory]:
-        """One for each fork. The last has the latest turn. Each sampled token is trained on by exactly one."""
-        cut = any(turn.finish_reason == "budget" for fork in self._forks for turn in fork.turns)
+    def trajectories(
+        self, task_id: str, sample: int, info: Mapping[str, Any], only: Container[int] | None = None
+    ) -> list[Trajectory]:
+        """One for each fork. The last has the latest turn. Each sampled token is trained on by exactly one.
+
+        With `only`, the turns of other numbers are context.
+        """
         made = []
-        for number, fork in enumerate(self._forks):
-            stored, last = self._trie.get(fork.key), fork.turns[-1]
-            kept = np.zeros(last.stop, np.int32)
-            for turn, choices in zip(fork.turns, fork.kept, strict=True):
-                kept[turn.start : turn.stop] = choices or 0
-            place = {"fork": number, "forks": len(self._forks), "turn_numbers": list(fork.numbers)}
+        for fork in self._forks:
+            if not (own := [at for at, number in enumerate(fork.numbers) if only is None or number in only]):
+                continue
+            turns, stored = tuple(fork.turns[at] for at in own), self._trie.get(fork.key)
+            last = turns[-1]
+            kept, is_context = np.zeros(last.stop, np.int32), np.ones(last.stop, np.bool_)
+            for at, turn in zip(own, turns, strict=True):
+                kept[turn.start : turn.stop], is_context[turn.start : turn.stop] = fork.kept[at] or 0, False
+            ids, logprobs, loss_mask, versions = (array[: last.stop] for array in stored)  # type: ignore[index]
+            logprobs[is_context], loss_mask[is_context], versions[is_context] = 0, 0, NO_VERSION
+            chat = {"messages": list(fork.messages[: fork.places[own[-1]] + 1]), "tools": fork.tools or []}
+            place = {"turn_numbers": [fork.numbers[at] for at in own], "turn_messages": [fork.places[at] for at in own]}
             made.append(
                 Trajectory(
                     task_id,
                     sample,
-                    *stored,
-                    prompt_length=fork.turns[0].start,
-                    text=self._vocabulary.text(stored.token_ids[last.start :].tolist()),
-                    finish_reason="budget" if cut else "stop",
+                    ids,
+                    logprobs,
+                    loss_mask,
+                    versions,
+                    prompt_length=turns[0].start,
+                    text=self._vocabulary.text(ids[last.start :].tolist()),
+                    finish_reason=last.finish_reason,
                     constraint=last.constraint,
                     budget=last.budget,
                     end_token_ids=self._vocabulary.end_token_ids,
                     sampling=last.sampling,
-                    kept=kept if any(fork.kept) else None,
-                    turns=tuple(fork.turns),
-                    info={"messages": list(fork.messages), "tools": fork.tools or [], **place, **info},
+                    kept=kept if any(fork.kept[at] for at in own) else None,
+                    turns=turns,
+                    info={**chat, **place, **info},
                 )
             )
-        return made
+        return as_episode(sorted(made, key=lambda t: t.info["turn_numbers"][-1]))
 
     def release(self) -> None:
         """Takes its tokens out of the trie."""
         while self._forks:
-            self._drop(self._forks.pop())
+            self._trie.unpin(self._forks.pop().key, remove=True, lost=True)
 
     def _context(self, after: tuple[_Fork, int] | None, text: str, new: str) -> Context:
         ids = np.array(self._chat.encode(new, at_start=after is None), np.int64)
@@ -129,6 +154,3 @@ class History:
             fork, index = after
             ids = np.append(self._trie.get(fork.key).token_ids[: fork.turns[index].stop], ids)
         return Context(ids, text, after)
-
-    def _drop(self, fork: _Fork) -> None:
-        self._trie.unpin(fork.key, remove=True)

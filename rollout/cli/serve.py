@@ -7,8 +7,10 @@ import os
 import signal
 import sys
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import wait
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -42,17 +44,23 @@ def run(
         samples: Counter[str] = Counter()
         for row in writer.saved_rows(["task_id", "sample"]):
             samples[row["task_id"]] = max(samples[row["task_id"]], row["sample"] + 1)
-        with Server(manager, api_key=key, snapshot=False, on_episode=writer.add, samples=samples, **options) as server:
+        add = partial(_saving, writer.add)
+        with Server(manager, api_key=key, snapshot=False, on_episode=add, samples=samples, **options) as server:
             with suppress(KeyboardInterrupt):
                 print(f"serving {options['model_name']} at {server.url}/v1", flush=True)
                 while not wait([server.stopped], seconds).done:
-                    try:
-                        writer.flush()
-                    except OSError as error:
-                        logging.getLogger(__name__).error("episodes are held, since they cannot be saved: %s", error)
+                    _saving(writer.flush)
             for stop in (signal.SIGINT, signal.SIGTERM):  # a second one would lose the open episodes
                 handlers.callback(signal.signal, stop, signal.signal(stop, signal.SIG_IGN))
             print("stopping, and saving the open episodes", file=sys.stderr)
+
+
+def _saving(write: Callable[..., None], *arguments: Any) -> None:
+    """The writer holds what it cannot save, so delivering an episode again would double it."""
+    try:
+        write(*arguments)
+    except OSError as error:
+        logging.getLogger(__name__).error("episodes are held, since they cannot be saved: %s", error)
 
 
 def _read_key(path: str | None) -> str | None:

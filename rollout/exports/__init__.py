@@ -125,7 +125,7 @@ class Export:
         def write_as(chat: bool, images: bool) -> None:
             layout = Layout(self._source, chat, not self._text_only, images)
             if self._format == "sft":
-                chosen = ((result.task, s) for result in self._source for s in self._selection.examples(result))
+                chosen = self._selection.examples(self._source)
                 rows, features = (row for pick in chosen for row in layout.examples(*pick)), layout.example_features()
             else:
                 pairs = ((result.task, self._selection.pair(result)) for result in self._source)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -100,7 +101,8 @@ class Layout:
         spans = t.spans
         if self._chat:
             messages = self._messages(task, t)
-            own = [i for i, message in enumerate(messages) if message["role"] == "assistant"][-len(spans) :]
+            said = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
+            own = t.info.get("turn_messages") or said[-len(spans) :]
             if len(own) < len(spans):
                 raise NotChatError
             return messages[: own[turns[0]]], messages[own[turns[0]] : own[turns[-1]] + 1]
@@ -113,14 +115,29 @@ class Layout:
 
     def _messages(self, task: Task, t: Trajectory) -> list[Any]:
         if "messages" in t.info:
-            return list(t.info["messages"])
+            return list(map(_exact, t.info["messages"]))
         prompt: Sequence[Any] = task.prompt
         if len(t.spans) > 1 or not isinstance(prompt[0], Mapping) or self._options.get("continue_final_message"):
             raise NotChatError
-        return [*(as_parts(prompt) if t.images else prompt), {"role": "assistant", "content": t.text}]
+        return [*map(_exact, as_parts(prompt) if t.images else prompt), {"role": "assistant", "content": t.text}]
 
     def _decode(self, ids: Any) -> str:
         return self._source.tokenizer.decode(ids.tolist(), clean_up_tokenization_spaces=False)
+
+
+def _exact(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    """`datasets` cannot read a whole number past 64 bits, and rounds others. Such a call's arguments become text."""
+
+    def exact(call: Any) -> Any:
+        if not isinstance(arguments := call.get("function", {}).get("arguments"), Mapping):
+            return call
+        text = json.dumps(arguments, ensure_ascii=False, default=str)
+        with suppress(ValueError):
+            if Json().decode_example(text) == arguments:
+                return call
+        return {**call, "function": {**call["function"], "arguments": text}}
+
+    return {**message, "tool_calls": list(map(exact, calls))} if (calls := message.get("tool_calls")) else message
 
 
 def _uses_tools(t: Trajectory) -> bool:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from numbers import Real
 
 from rollout.errors import InputError
 from rollout.outcomes import Outcome, outcomes
-from rollout.types import Result, is_count
+from rollout.types import Result, Task, is_count
 
 CUT = "cut short by the budget"
 
@@ -31,10 +31,13 @@ class Selection:
             if (value := getattr(self, name)) is not None and not (isinstance(value, Real) and math.isfinite(value)):
                 raise InputError(f"{name} must be a finite number, not {value!r}")
 
-    def examples(self, result: Result) -> list[Outcome]:
-        """The best first. Where no reward function ran and none is asked for, all samples are as good."""
-        rewarded = any(t.rewards or t.reward is not None for t in result.group)
-        ranked = rewarded or self.best is not None or self.min_reward is not None
+    def examples(self, source: Iterable[Result]) -> Iterator[tuple[Task, Outcome]]:
+        """Each group's best first. If no reward function ran on any and none is asked for, all samples are as good."""
+        asked = self.best is not None or self.min_reward is not None
+        ranked = asked or any(t.rewards or t.reward is not None for result in source for t in result.group)
+        return ((result.task, sample) for result in source for sample in self._best(result, ranked))
+
+    def _best(self, result: Result, ranked: bool) -> list[Outcome]:
         samples = self._usable(result, ranked)
         if (least := self.min_reward) is not None:
             samples = self._without(samples, "below the least reward", lambda sample: not sample.reaches(least))

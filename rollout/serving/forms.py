@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from rollout.agents.planning import Thinking, with_thinking
+from rollout.agents.turns import Parts, split_thinking
 from rollout.constraints import Choice, Constraint, FreeText, JsonSchema, ThinkThenAnswer, ToolCalls, Vocabulary
 from rollout.constraints.tools import ToolFormat, before_marker
 from rollout.serving.protocol import ChatRequest
@@ -12,15 +13,10 @@ from rollout.serving.protocol import ChatRequest
 FORM_FIELDS = {"tools", "tool_choice", "parallel_tool_calls", "response_format"}  # all that a form depends on
 
 
-class Parts(NamedTuple):
-    reasoning: str
-    content: str
-    calls: list[tuple[str, str]]  # names, and arguments as they were sampled
-
-
 class Form:
     def __init__(self, request: ChatRequest, vocabulary: Vocabulary, tool_format: ToolFormat, thinking: Thinking):
         self._vocabulary, self._thinking, wanted = vocabulary, thinking, request.response_format
+        self.key = request.model_dump_json(include=FORM_FIELDS)
         self.tools = [tool.model_dump() for tool in request.tools]
         answer: Constraint | None = None
         if wanted.type != "text":
@@ -37,13 +33,15 @@ class Form:
             )
         bare = Choice([self._calls, answer]) if self._either else self._calls or answer or FreeText()  # type: ignore[list-item]
         self.constraint = with_thinking(bare, thinking)
+        self.constraint.compile(vocabulary)
+        self._is_call = self._calls.compile(vocabulary).accepts if self._calls and self._either else None
 
     def parts(self, text: str) -> Parts:
         """Of a finished completion."""
-        reasoning, rest = self._split(text)
-        if self._calls is None or (self._either and not self._calls.compile(self._vocabulary).accepts(rest)):
-            return Parts(reasoning, rest, [])
-        return Parts(reasoning, *self._calls.split(rest))
+        parts = split_thinking(text, self._thinking)
+        if self._calls is None or (self._is_call and not self._is_call(parts.content)):
+            return parts
+        return parts.with_calls(self._calls)
 
     def parts_so_far(self, text: str) -> Parts:
         """What of an unfinished completion is sure to start its reasoning and its content."""
@@ -52,8 +50,5 @@ class Form:
             thought, closed, rest = text[len(opening) :].partition(delimiter)
             if not closed or len(rest) < len(self._thinking.get("separator", "")):
                 return Parts(thought if closed else before_marker(thought, delimiter), "", [])
-        reasoning, rest = self._split(text)
+        reasoning, rest, _ = split_thinking(text, self._thinking)
         return Parts(reasoning, "" if self._either else self._calls.plain_start(rest) if self._calls else rest, [])
-
-    def _split(self, text: str) -> tuple[str, str]:
-        return self.constraint.split(text) if isinstance(self.constraint, ThinkThenAnswer) else ("", text)

@@ -1,198 +1,177 @@
-"""The server's episodes: which one a request continues, and when one is finished. Not thread-safe."""
+"""The server's episodes: which turns a reward is for, and when they are delivered. Not thread-safe."""
 
 from __future__ import annotations
 
-import json
 import time
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
-from hashlib import blake2b
-from typing import Any
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import groupby
 
-from rollout.agents.chat import Message
-from rollout.agents.history import History
+from rollout.agents.history import as_episode
+from rollout.serving.links import Conversation, Finished, Links, Said
 from rollout.serving.protocol import ApiError
-from rollout.types import Result, Task, Trajectory
+from rollout.types import Result, Trajectory
 
 MAX_FINISHED_TOKENS = 8_000_000  # of the finished episodes that can still be fetched, each counted 1,000 longer
 
 
-@dataclass(eq=False)
-class Episode:
-    history: History
-    name: str | None  # given by the client
-    task: Task  # its first request
-    sample: int = -1  # given at its first turn
-    unmatched: int = 0  # the most assistant messages in one request that were not among its turns
-    busy: int = 0  # requests under way
-    touched: float = 0.0
-    turns: list[Said] = field(default_factory=list)
-    known: dict[str | bytes, Said] = field(default_factory=dict)  # its turns, by first call id and by chat
-    finished: list[Trajectory] | None = None
-
-
-@dataclass(eq=False)
-class Said:
-    """One choice of one response."""
-
-    episode: Episode
-    id: str
-    chat: bytes  # the hash of the chat up to and including it
-    message: Message
-    written: str
-    continued: int = 0
-    borrowed: bool = False  # it was continued as one of several equal turns, maybe by another's client
-
-
-def chat_hashes(messages: Iterable[Message], before: bytes) -> list[bytes]:
-    """For each message, a hash of the chat up to it. It leaves out what clients change without meaning to."""
-    hashes = []
-    for message in messages:
-        gist = json.dumps([message["role"], message["content"].strip(), _calls(message)], sort_keys=True)
-        hashes.append(before := blake2b(before + gist.encode(), digest_size=16).digest())
-    return hashes
-
-
 class Ledger:
-    """`deliver` gets each episode once, when it finishes. `samples` counts each task's episodes so far."""
+    """`deliver` gets each episode once. If it raises, the episode stays open. `samples` counts each task's so far."""
 
     def __init__(self, deliver: Callable[[Result], object], samples: Counter[str], max_open: int) -> None:
         self._deliver, self._samples, self._max_open = deliver, samples, max_open
         self._indexes = {task_id: index for index, task_id in enumerate(samples)}
-        self._open: OrderedDict[Episode, None] = OrderedDict()  # the longest idle first
-        self._finished: OrderedDict[Episode, int] = OrderedDict()  # with their sizes
+        self.links = Links()
+        self._open: OrderedDict[Conversation, None] = OrderedDict()  # the longest idle first
+        self._finished: OrderedDict[Finished, int] = OrderedDict()  # with their sizes
         self._finished_size = 0
-        self._named: dict[str, Episode] = {}
+        self._named: dict[str, Conversation] = {}
         self._ids: dict[str, Said] = {}
-        self._by_call: dict[str, Said] = {}
-        self._by_chat: dict[bytes, dict[Said, None]] = {}  # of open episodes without a name
+        self._rewarded: dict[str, Finished] = {}  # by the id that the reward was sent to
 
-    def continued_by(self, messages: Sequence[Message], hashes: Sequence[bytes]) -> Said | None:
-        """The latest open turn that the chat holds, by a call's id or else by its text. None if that is unclear."""
-        is_last = True
-        for message, chat in zip(reversed(messages), reversed(hashes), strict=True):
-            if said := self._by_call.get(_call_id(message)):
-                return said
-            if equals := self._by_chat.get(chat):
-                if len(equals) == 1:
-                    return next(iter(equals))
-                # Equal turns are interchangeable only while nothing has followed them.
-                if said := self._waiting(chat) if is_last else None:
-                    said.borrowed = True
-                return said
-            is_last = is_last and message["role"] != "assistant"
-        return None
+    def named(self, name: str, task_id: str | None) -> Conversation | None:
+        """The conversation that a request of that name belongs to. After its reward, a name is free again."""
+        if (conversation := self._named.get(name)) is None:
+            return None
+        if conversation.first:
+            if conversation.first.forks[-1].reward is None:
+                raise _finished_error(conversation.first, "; a new episode needs another id")
+            return None
+        if task_id not in (None, conversation.task.id):
+            cause = f"the episode {name!r} is of the task {conversation.task.id!r}; give each its own X-Episode-Id"
+            raise ApiError(400, cause, "invalid_value")
+        return conversation
 
-    def named(self, name: str) -> Episode | None:
-        episode = self._named.get(name)
-        return episode if episode in self._open else None
+    def enter(self, conversation: Conversation) -> None:
+        """A request for the conversation begins."""
+        conversation.busy += 1
+        self._open[conversation] = None
+        if conversation.name is not None and not conversation.turns:
+            self._named[conversation.name] = conversation
 
-    def restore(self, episode: Episode, messages: Sequence[Message], hashes: Sequence[bytes]) -> list[Message]:
-        """The chat, with each turn that came back unchanged as the model wrote it, not as it was parsed."""
-        shown, unmatched = list(messages), 0
-        for at, message in enumerate(messages):
-            if message["role"] == "assistant":
-                said = episode.known.get(_call_id(message)) or episode.known.get(hashes[at])
-                if said and _is_unchanged(message, said.message):
-                    shown[at] = {"role": "assistant", "content": said.written}
-                else:
-                    unmatched += 1
-        episode.unmatched = max(episode.unmatched, unmatched)
-        return shown
-
-    def enter(self, episode: Episode) -> None:
-        """A request for the episode begins."""
-        episode.busy += 1
-        self._open[episode] = None
-        if episode.name is not None:
-            self._named[episode.name] = episode
-
-    def leave(self, episode: Episode) -> None:
-        episode.busy, episode.touched = episode.busy - 1, time.monotonic()
-        self._open.move_to_end(episode)
-        if not episode.busy and not episode.turns:
-            del self._open[episode]
-            self._forget(episode)
+    def leave(self, conversation: Conversation) -> None:
+        conversation.busy -= 1
+        self._touch(conversation)
 
     def add(self, said: Said) -> None:
-        episode, task_id = said.episode, str(said.episode.task.id)
-        if not episode.turns:
-            episode.sample = self._samples[task_id]
+        conversation, task_id = said.conversation, str(said.conversation.task.id)
+        if not conversation.turns:
+            conversation.sample = self._samples[task_id]
             self._samples[task_id] += 1
-        episode.turns.append(said)
-        episode.known[said.chat] = self._ids[said.id] = said
-        if call_id := _call_id(said.message):
-            episode.known[call_id] = self._by_call[call_id] = said
-        if episode.name is None:
-            self._by_chat.setdefault(said.chat, {})[said] = None
+        conversation.turns.append(said)
+        self._ids[said.id] = said
+        self.links.add(said)
 
-    def find(self, name: str) -> Episode:
+    def fetch(self, name: str) -> list[Trajectory]:
         """By its name, or by the id of its latest response."""
-        if name in self._named and self._named[name].turns:
-            return self._named[name]
-        if name not in self._ids:
-            raise ApiError(404, f"there is no episode {name!r:.100}, or it was finished long ago", "episode_not_found")
-        said = self._ids[name]
-        # Equal chats are interchangeable. If another client went on from this one's turn, this one gets the other's.
-        if said.borrowed and (other := self._waiting(said.chat)):
-            said.id, other.id = other.id, said.id
-            self._ids[said.id], self._ids[name], said = said, other, other
-        return said.episode
+        found = self._find(name)
+        return found.forks if isinstance(found, Finished) else self._forks(found, None)
 
-    def trajectories(self, episode: Episode, ended_by: str | None = None) -> list[Trajectory]:
-        info = {"episode": episode.name, "unmatched": episode.unmatched, "ended_by": ended_by}
-        return episode.finished or episode.history.trajectories(str(episode.task.id), episode.sample, info)
+    def reward(self, name: str, value: float) -> list[Trajectory]:
+        if isinstance(found := self._find(name), Finished):
+            if found.forks[-1].reward != value:  # the same reward again is a retry
+                raise _finished_error(found)
+            return found.forks
+        if (conversation := found[-1].conversation).name is not None and conversation.busy:
+            raise ApiError(409, "the episode has a request under way; send its reward after that", "episode_busy")
+        return self._finish(found, "reward", value, name if name in self._ids else None).forks
 
-    def finish(self, episode: Episode, ended_by: str, reward: float | None = None) -> None:
-        forks = episode.finished = [replace(t, reward=reward) for t in self.trajectories(episode, ended_by)]
-        episode.history.release()
-        del self._open[episode]
-        for said in episode.turns:
-            self._by_call.pop(_call_id(said.message), None)
-            if episode.name is None:
-                del self._by_chat[said.chat][said]
-                if not self._by_chat[said.chat]:
-                    del self._by_chat[said.chat]
-        self._finished[episode] = size = 1000 + sum(len(t.token_ids) for t in forks)
-        self._finished_size += size
-        while self._finished_size > MAX_FINISHED_TOKENS:
-            oldest, size = self._finished.popitem(last=False)
-            self._finished_size -= size
-            self._forget(oldest)
-        task_id = forks[0].task_id
-        self._deliver(Result(self._indexes.setdefault(task_id, len(self._indexes)), task_id, episode.task, forks))
+    def expire(self, conversation: Conversation, ended_by: str) -> None:
+        """Finishes each of its branches without a reward."""
+        self._touch(conversation)  # if the delivery fails, others come first
+        for said in reversed(conversation.turns):
+            if not said.finished:
+                whole = conversation.name is not None and not conversation.first
+                self._finish(self._turns(conversation, None if whole else said), ended_by)
 
-    def overdue(self, idle_seconds: float) -> list[Episode]:
+    def overdue(self, idle_seconds: float) -> list[Conversation]:
         """Those that have been idle for so long, or that are the longest idle of too many."""
-        found: list[Episode] = []
+        found: list[Conversation] = []
         latest = time.monotonic() - idle_seconds
-        for episode in self._open:
-            if not episode.busy:
-                if episode.touched > latest and len(self._open) - len(found) <= self._max_open:
+        for conversation in self._open:
+            if not conversation.busy:
+                if conversation.touched > latest and len(self._open) - len(found) <= self._max_open:
                     break
-                found.append(episode)
+                found.append(conversation)
         return found
 
-    def _waiting(self, chat: bytes) -> Said | None:
-        return next((said for said in self._by_chat.get(chat, ()) if not said.continued), None)
+    def _find(self, name: str) -> Finished | list[Said]:
+        if (conversation := self._named.get(name)) and conversation.turns:
+            return conversation.first or self._turns(conversation, None)
+        if name in self._rewarded:
+            return self._rewarded[name]
+        if (said := self._ids.get(name)) is None:
+            raise ApiError(404, f"there is no episode {name!r:.100}, or it was finished long ago", "episode_not_found")
+        turns = self._turns(said.conversation, said, stand_ins=True)
+        return said.finished if said.finished and not turns else turns
 
-    def _forget(self, episode: Episode) -> None:
-        if episode.name is not None and self._named.get(episode.name) is episode:
-            del self._named[episode.name]
-        for said in episode.turns:
+    def _turns(self, conversation: Conversation, tip: Said | None, stand_ins: bool = False) -> list[Said]:
+        """The branch up to `tip`, or up to the latest. Drafts that the client went back on are not among them."""
+        if conversation.name is None or conversation.first:
+            return self.links.branch(tip or conversation.turns[-1], stand_ins)
+        # A name also holds chats that began otherwise, such as a sub-agent's, each up to its latest response.
+        latest = {said.opening: said.response for said in conversation.turns}
+        tips = [said for said in conversation.turns if said.response == latest[said.opening]]
+        if tip:
+            tips = [tip, *(said for said in tips if said.opening != tip.opening)]
+        return sorted({said for end in tips for said in self.links.branch(end, False)}, key=lambda said: said.number)
+
+    def _forks(self, turns: list[Said], ended_by: str | None) -> list[Trajectory]:
+        last = turns[-1].conversation
+        task_id, info = str(last.task.id), {"episode": last.name, "unmatched": last.unmatched, "ended_by": ended_by}
+        sample = self._samples[task_id] if last.first else last.sample
+        return as_episode(
+            t
+            for conversation, own in groupby(turns, lambda said: said.conversation)
+            for t in conversation.history.trajectories(task_id, sample, info, {said.number for said in own})
+        )
+
+    def _finish(
+        self, turns: list[Said], ended_by: str, reward: float | None = None, rewarded_id: str | None = None
+    ) -> Finished:
+        forks, last = [replace(t, reward=reward) for t in self._forks(turns, ended_by)], turns[-1].conversation
+        task_id = forks[0].task_id
+        self._deliver(Result(self._indexes.setdefault(task_id, len(self._indexes)), task_id, last.task, forks))
+
+        finished = Finished(forks, turns, rewarded_id)
+        self._samples[task_id] += bool(last.first)
+        last.first = last.first or finished
+        if rewarded_id:
+            self._rewarded[rewarded_id] = finished
+        for said in turns:
+            said.finished = finished
+        for conversation in {said.conversation for said in turns}:
+            self._touch(conversation)
+        self._finished[finished] = size = 1000 + sum(len(t.token_ids) for t in forks)
+        self._finished_size += size
+        while self._finished_size > MAX_FINISHED_TOKENS:
+            self._forget(*self._finished.popitem(last=False))
+        return finished
+
+    def _touch(self, conversation: Conversation) -> None:
+        conversation.touched = time.monotonic()
+        self._open.move_to_end(conversation)
+        if not conversation.busy and all(said.finished for said in reversed(conversation.turns)):
+            del self._open[conversation]
+            conversation.history.release()
+            if not conversation.turns:
+                self._free_name(conversation)
+
+    def _forget(self, finished: Finished, size: int) -> None:
+        self._finished_size -= size
+        self._rewarded.pop(finished.rewarded_id or "", None)
+        for said in finished.turns:
             del self._ids[said.id]
+            self.links.forget(said)
+        self._free_name(finished.turns[-1].conversation)
+
+    def _free_name(self, conversation: Conversation) -> None:
+        if conversation.name is not None and self._named.get(conversation.name) is conversation:
+            del self._named[conversation.name]
 
 
-def _call_id(message: Message) -> str:
-    return message["tool_calls"][0]["id"] if "tool_calls" in message else ""
-
-
-def _calls(message: Message) -> list[Any]:
-    return [call["function"] for call in message.get("tool_calls", ())]
-
-
-def _is_unchanged(sent: Message, own: Message) -> bool:
-    """Most clients drop the reasoning, which they never asked for, so whether it stays is left to the template."""
-    same_reasoning = sent.get("reasoning_content") in (None, own.get("reasoning_content"))
-    return same_reasoning and sent["content"] == own["content"] and _calls(sent) == _calls(own)
+def _finished_error(finished: Finished, advice: str = "") -> ApiError:
+    last = finished.forks[-1]
+    cause = f"the episode was finished by {last.info['ended_by']!r}, with the reward {last.reward}{advice}"
+    return ApiError(409, cause, "episode_finished")

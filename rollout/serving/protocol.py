@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any, Literal, TypeVar
+from contextlib import suppress
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, PositiveInt, ValidationError, model_validator
+from pydantic_core import from_json
 
 from rollout.agents.chat import call_message, read_arguments
 from rollout.types import Sampling
@@ -23,17 +25,33 @@ class ApiError(Exception):
 
 class _Model(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
+    neutral: ClassVar[dict[str, tuple[Any, ...]]] = {}  # values that ask for nothing
 
     @model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, data: Any) -> Any:
         """Null asks for the default. Clients also send back every field of a message, most of them null."""
-        return {name: value for name, value in data.items() if value is not None} if isinstance(data, dict) else data
+        if not isinstance(data, dict):
+            return data
+        return {name: value for name, value in data.items() if not cls._is_idle(name, value)}
+
+    @classmethod
+    def _is_idle(cls, name: str, value: Any) -> bool:
+        if isinstance(value, dict) and name not in cls.model_fields and name != "schema":
+            return all(item is None for item in value.values())
+        return value is None or value in cls.neutral.get(name, ())
 
 
 class _TextPart(_Model):
     type: Literal["text"]
     text: str
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_text(cls, data: Any) -> Any:
+        if isinstance(data, dict) and data.get("type", "text") != "text":
+            raise ValueError(f"only text is served, not {data['type']!r:.40}")
+        return data
 
 
 class _Called(_Model):
@@ -56,8 +74,8 @@ class ChatMessage(_Model):
     tool_calls: list[_ToolCall] = []
     tool_call_id: str | None = None
     reasoning_content: str | None = None
-    annotations: list[Any] = Field([], max_length=0)
     parsed: Any = None
+    neutral = {"annotations": ([],), "refusal": ("",), "images": ([],), "thinking_blocks": ([],)}
 
     def for_template(self) -> dict[str, Any]:
         text = self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
@@ -92,17 +110,6 @@ class _StreamOptions(_Model):
     include_obfuscation: Literal[False] = False
 
 
-# Parameters that are taken only where they ask for nothing.
-_NEUTRAL = {
-    "frequency_penalty": 0,
-    "presence_penalty": 0,
-    "logit_bias": {},
-    "stop": [],
-    "top_logprobs": 0,
-    "modalities": ["text"],
-}
-
-
 class ChatRequest(_Model):
     model: str
     messages: list[ChatMessage] = Field(min_length=1)
@@ -111,7 +118,7 @@ class ChatRequest(_Model):
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     temperature: FiniteFloat = Field(1.0, ge=0)
     top_p: FiniteFloat | None = None
-    top_k: PositiveInt | None = None
+    top_k: int | None = Field(None, ge=1, lt=2**31)
     seed: int | None = None
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
@@ -123,13 +130,14 @@ class ChatRequest(_Model):
     metadata: dict[str, str] = {}
     user: str | None = None
     store: Literal[True] = True
-
-    @model_validator(mode="before")
-    @classmethod
-    def _without_neutral(cls, data: Any) -> Any:
-        if not isinstance(data, dict):
-            return data
-        return {name: value for name, value in data.items() if name not in _NEUTRAL or value != _NEUTRAL[name]}
+    neutral = {
+        **dict.fromkeys(("frequency_penalty", "presence_penalty", "top_logprobs", "min_p"), (0,)),
+        "repetition_penalty": (1,),
+        "top_k": (-1, 0),
+        "stop": ("", []),
+        "modalities": (["text"],),
+        "service_tier": ("auto", "default"),
+    }
 
     @model_validator(mode="after")
     def _agrees(self) -> ChatRequest:
@@ -139,8 +147,13 @@ class ChatRequest(_Model):
             raise ValueError("tool_choice asks for a call, but there are no tools")
         return self
 
+    @property
+    def columns(self) -> dict[str, str]:
+        return self.metadata | ({} if self.user is None else {"user": self.user})
+
     def sampling(self) -> Sampling:
-        return Sampling(self.temperature, self.top_k, self.top_p) if self.temperature else Sampling(top_k=1)
+        asked = Sampling(self.temperature or 1.0, self.top_k, self.top_p)
+        return asked if self.temperature else Sampling(top_k=1)
 
 
 class RewardRequest(_Model):
@@ -152,12 +165,20 @@ def parse(kind: type[Parsed], body: bytes) -> Parsed:
         return kind.model_validate_json(body)
     except ValidationError as error:
         problem = max(error.errors(), key=lambda problem: len(problem["loc"]))  # of a union, the branch that got far
-        param = ".".join(str(part) for part in problem["loc"] if isinstance(part, int) or _is_field(part)) or None
+        param = _path(body, problem["loc"], problem["type"] == "missing")
         if problem["type"] == "extra_forbidden":
             raise ApiError(400, f"{param} is not supported", "unsupported_parameter", param) from None
         raise ApiError(400, f"{param or 'the request'}: {problem['msg']}", "invalid_value", param) from None
 
 
-def _is_field(part: str) -> bool:
-    """Whether a step of pydantic's path is in the request, and is not the name of a union's branch."""
-    return "[" not in part and part not in ("str", "_Tool")
+def _path(body: bytes, steps: tuple[int | str, ...], is_missing: bool) -> str | None:
+    """Pydantic's path as it is in the request, without the names that it gives to the branches of unions."""
+    if steps[:1] == ("response_format",):  # its branch has the name of one of its fields
+        steps = steps[:1] + steps[2:]
+    value: Any = from_json(body) if steps else None
+    path = []
+    for step in steps[: len(steps) - is_missing]:
+        with suppress(LookupError, TypeError):
+            value = value[step]
+            path.append(step)
+    return ".".join(map(str, [*path, *steps[len(steps) - is_missing :]])) or None

@@ -9,9 +9,9 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
+from rollout.agents.turns import Parts
 from rollout.constraints import Vocabulary
 from rollout.errors import BackendError, RolloutError, TrieFullError
-from rollout.serving.forms import Parts
 from rollout.serving.protocol import ApiError
 from rollout.serving.service import Answer, Job
 from rollout.types import Trajectory

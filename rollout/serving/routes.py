@@ -53,16 +53,22 @@ def create_app(service: Service, api_key: str | None) -> FastAPI:
     async def no_route(request: Request, error: HTTPException) -> Response:
         return _error_response(ApiError(error.status_code, f"{request.method} {request.url.path}: {error.detail}"))
 
+    model = {"id": service.model_name, "object": "model", "created": started, "owned_by": "reach-rollout"}
+
     @route("GET", "/v1/models", "/episodes/{name}/v1/models")
     async def models(_: Request) -> Response:
-        model = {"id": service.model_name, "object": "model", "created": started, "owned_by": "reach-rollout"}
         return JSONResponse({"object": "list", "data": [model]})
+
+    @route("GET", "/v1/models/{model:path}", "/episodes/{name}/v1/models/{model:path}")
+    async def one_model(request: Request) -> Response:
+        service.check_model(request.path_params["model"])
+        return JSONResponse(model)
 
     @route("POST", "/v1/chat/completions", "/episodes/{name}/v1/chat/completions")
     async def complete(request: Request) -> Response:
-        body = parse(ChatRequest, await _read(request))
+        body = parse(ChatRequest, sent := await _read(request))
         name = _name(request.path_params.get("name") or request.headers.get("x-episode-id"))
-        job = service.start(body, name, _name(request.headers.get("x-task-id")))
+        job = await service.start(body, len(sent), name, _name(request.headers.get("x-task-id")))
         watchers.add(watcher := asyncio.create_task(_cancel_on_disconnect(request, job)))
         watcher.add_done_callback(watchers.discard)
         if body.stream:
@@ -73,19 +79,13 @@ def create_app(service: Service, api_key: str | None) -> FastAPI:
     @route("POST", "/v1/episodes/{name:path}/reward")
     async def reward(request: Request) -> Response:
         value = parse(RewardRequest, await _read(request)).reward
-        episode = ledger.find(request.path_params["name"])
-        if episode.busy:
-            raise ApiError(409, "the episode has a request under way; send its reward after that", "episode_busy")
-        if not episode.finished:
-            ledger.finish(episode, "reward", value)
-        elif (last := episode.finished[-1]).reward != value:  # the same reward again is a retry
-            cause = f"the episode was finished by {last.info['ended_by']!r}, with the reward {last.reward}"
-            raise ApiError(409, cause, "episode_finished")
-        return JSONResponse({"task_id": episode.task.id, "sample": episode.sample, "reward": value})
+        forks = ledger.reward(request.path_params["name"], value)
+        turns = sum(len(t.turns) for t in forks)
+        return JSONResponse({"task_id": forks[0].task_id, "sample": forks[0].sample, "reward": value, "turns": turns})
 
     @route("GET", "/v1/episodes/{name:path}")
     async def fetch(request: Request) -> Response:
-        return JSONResponse(responses.episode(ledger.trajectories(ledger.find(request.path_params["name"]))))
+        return JSONResponse(responses.episode(ledger.fetch(request.path_params["name"])))
 
     return app
 

@@ -19,7 +19,7 @@ from rollout.agents.chat import ChatFormat
 from rollout.agents.planning import Thinking, with_thinking
 from rollout.constraints import FreeText
 from rollout.constraints.tools import ToolFormat
-from rollout.errors import InputError
+from rollout.errors import InputError, RolloutError
 from rollout.manager import RolloutManager
 from rollout.serving.ledger import Ledger
 from rollout.serving.routes import create_app, is_loopback
@@ -47,6 +47,7 @@ class Server:
     """Serves while it is open as a context manager. With port 0, `url` has the port that the system chose.
 
     `on_episode` gets each finished episode, on the server's thread; by default they go to the manager's trie.
+    If it raises, the episode stays open, and it gets it again later.
     `samples` says how many episodes each task has had before, so that their numbers go on from there.
     """
 
@@ -109,7 +110,10 @@ class Server:
         self.close()
 
     def close(self) -> None:
-        """Lets the requests under way end, and finishes the open episodes without a reward."""
+        """Lets the requests under way end, and finishes the open episodes without a reward.
+
+        Raises if `on_episode` failed for any, once it has had all the others.
+        """
         with self._resources:
             self._uvicorn.should_exit = True
             self.stopped.result()
@@ -121,16 +125,21 @@ class Server:
         finally:
             sweeper.cancel()
             self._service.stop()
-            self._finish(-1, "shutdown")
+            errors = self._finish(-1, "shutdown")
+        if errors:
+            raise RolloutError(f"{len(errors)} episodes could not be delivered: {errors[0]!r}") from errors[0]
 
     async def _sweep(self) -> None:
         while True:
             await asyncio.sleep(min(self._idle_seconds, 1))
             self._finish(self._idle_seconds, "idle")
 
-    def _finish(self, idle_seconds: float, ended_by: str) -> None:
-        for episode in self._ledger.overdue(idle_seconds):
+    def _finish(self, idle_seconds: float, ended_by: str) -> list[Exception]:
+        errors = []
+        for conversation in self._ledger.overdue(idle_seconds):
             try:
-                self._ledger.finish(episode, ended_by)
-            except Exception:
-                logger.exception("task %s: an episode could not be delivered", episode.task.id)
+                self._ledger.expire(conversation, ended_by)
+            except Exception as error:
+                logger.exception("task %s: an episode could not be delivered", conversation.task.id)
+                errors.append(error)
+        return errors
