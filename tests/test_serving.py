@@ -407,3 +407,27 @@ def test_the_command_saves_a_run_that_it_can_add_to_and_export_reads(model_folde
     rows = map(json.loads, (tmp_path / "rl.jsonl").read_text().splitlines())
     assert [row["token_ids"] for row in rows] == [t["token_ids"] for t in fetched]
     assert not any(b"sesame" in path.read_bytes() for path in run.iterdir())
+
+
+def test_each_branch_gets_its_own_reward_and_a_failed_delivery_is_tried_again(tokenizer):
+    lines, down, finished = iter(["first", "good", "bad"]), [OSError("down")], []
+
+    def deliver(result):
+        if down:
+            raise down.pop()
+        finished.append(result)
+
+    with Server(scripted(tokenizer, saying(tokenizer, lambda _: next(lines))), on_episode=deliver) as server:
+        client = Client(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
+        chat = [*ASK, client.say(extra_body={"top_k": -1}, stop="").choices[0].message, *ASK]
+        good, bad = client.say(chat), client.say(chat)
+        with pytest.raises(openai.InternalServerError):
+            client.reward(good.id, 1)
+        client.reward(good.id, 1), client.reward(bad.id, 0)
+        with pytest.raises(openai.BadRequestError, match="top_k"):
+            client.say(extra_body={"top_k": 2**63})
+        assert client.models.retrieve("policy").id == "policy"
+    assert [(t.text, t.reward, t.info["turn_messages"]) for t in forks(finished)] == [
+        ("good", 1, [1, 3]),
+        ("bad", 0, [3]),
+    ]
