@@ -17,7 +17,7 @@ from numba.extending import intrinsic
 from rollout.backends.embedded.cpu.arrays import Array
 from rollout.backends.embedded.cpu.simd import broadcast, prefetch_line, round_to_bfloat16, shuffle
 
-LANES, ROWS = 16, 8  # a tile is up to three times 16 tokens by 8 rows of the weights, in 24 registers
+LANES, ROWS = 16, 8  # a tile is up to twice 16 tokens by 8 rows of the weights; a larger one is slower
 _PANEL_BYTES = 400_000  # of packed input at a time, which stay in a core's own cache
 
 _FEATURES = binding.get_host_cpu_features()
@@ -105,20 +105,13 @@ def multiply(packed: Array, weight: Array, bias: Array, workers: int) -> Array:
     blocks, tiles = len(packed), len(weight) // ROWS
     out = np.empty((blocks * LANES, len(weight) // 2), np.uint32)
     panels = -(-packed.nbytes // _PANEL_BYTES)
-    panel = max(-(-blocks // panels), 3)
+    panel = 2 * max(-(-blocks // (2 * panels)), 2)
     for worker in prange(workers):
         for first in range(0, blocks, panel):
             stop = min(first + panel, blocks)
             for tile in range(tiles * np.intp(worker) // workers, tiles * (np.intp(worker) + 1) // workers):
-                block = first
-                while block < stop:
-                    if stop - block == 1:
-                        _tile(out, packed, weight, bias, block, tile * ROWS, (0,))
-                        block += 1
-                    elif stop - block in (2, 4):
-                        _tile(out, packed, weight, bias, block, tile * ROWS, (0, 0))
-                        block += 2
-                    else:
-                        _tile(out, packed, weight, bias, block, tile * ROWS, (0, 0, 0))
-                        block += 3
+                for block in range(first, stop - 1, 2):
+                    _tile(out, packed, weight, bias, block, tile * ROWS, (0, 0))
+                if (stop - first) % 2:
+                    _tile(out, packed, weight, bias, stop - 1, tile * ROWS, (0,))
     return out.view(np.uint16)
