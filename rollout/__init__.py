@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     )
     from rollout.evaluation import Evaluation, evaluate
     from rollout.exports import Export
+    from rollout.grouping import by_task
     from rollout.hashing import is_held_out
     from rollout.logits_processor import ReachabilityLogitsProcessor
     from rollout.manager import RolloutManager
@@ -82,6 +83,7 @@ __all__ = [
     "Until",
     "Vocabulary",
     "Workflow",
+    "by_task",
     "evaluate",
     "is_held_out",
     "read_results",
@@ -92,7 +94,19 @@ __all__ = [
 
 # The lightest first: a name loads no heavier library than it needs, and the command line starts at once.
 _MODULES = (
-    *("errors", "types", "hashing", "trie", "constraints", "rewards", "runs", "manager", "asynchronous", "agents"),
+    *(
+        "errors",
+        "types",
+        "hashing",
+        "grouping",
+        "trie",
+        "constraints",
+        "rewards",
+        "runs",
+        "manager",
+        "asynchronous",
+        "agents",
+    ),
     *("evaluation", "exports", "report", "logits_processor", "serving"),
 )
 

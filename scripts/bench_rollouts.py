@@ -7,6 +7,7 @@ round takes new rows, and runs every engine in turn, so that no cache helps and 
 """
 
 import argparse
+import atexit
 import os
 import time
 from collections import Counter, defaultdict
@@ -41,23 +42,54 @@ def generate(sampler, prompts_a_batch, rows):
     return found
 
 
-def vllm(llm, constrained, rows):
-    from vllm.sampling_params import SamplingParams, StructuredOutputsParams
+def vllm(llm, params, rows):
+    """`params` gives, for the rows, the row and the SamplingParams options of each request."""
+    from vllm import SamplingParams
 
-    def params(row):
-        grammar = {"json": row["schema"]} if "schema" in row else {"regex": ANSWER}
-        structure = StructuredOutputsParams(**grammar) if constrained else None
-        budget = task_of(row).budget
-        return SamplingParams(GROUP_SIZE, max_tokens=budget, logprobs=0, detokenize=False, structured_outputs=structure)
-
-    llm.reset_prefix_cache()  # the other mode has run the same prompts
-    results = llm.chat([row["prompt"] for row in rows], list(map(params, rows)), use_tqdm=False)
+    llm.reset_prefix_cache()  # the other modes have run the same prompts
+    rows, options = zip(*params(rows), strict=True)
+    settings = [SamplingParams(logprobs=0, detokenize=False, **own) for own in options]
+    results = llm.chat([row["prompt"] for row in rows], settings, use_tqdm=False)
     decode = partial(llm.get_tokenizer().decode, skip_special_tokens=True)
     return [
         (row, decode(output.token_ids), len(output.token_ids), output.finish_reason == "length")
         for row, result in zip(rows, results, strict=True)
         for output in result.outputs
     ]
+
+
+def free(rows):
+    return [(row, {"n": GROUP_SIZE, "max_tokens": task_of(row).budget}) for row in rows]
+
+
+def structured(rows):
+    from vllm.sampling_params import StructuredOutputsParams
+
+    for row, options in free(rows):
+        grammar = {"json": row["schema"]} if "schema" in row else {"regex": ANSWER}
+        yield row, options | {"structured_outputs": StructuredOutputsParams(**grammar)}
+
+
+def vllm_engines(settings):
+    from vllm import LLM
+
+    manager, llm, latest = rollout.RolloutManager.from_pretrained(MODEL, "vllm", **settings), LLM(MODEL, **settings), []
+    atexit.register(manager.close)
+
+    def on_vllm(rows):
+        latest[:] = ours(manager, rows)
+        return latest
+
+    def matched(_):
+        """Longer completions keep a batch fuller, so this is the row that shows what the mask costs."""
+        return [(row, {"max_tokens": tokens, "ignore_eos": True}) for row, _, tokens, _ in latest]
+
+    return {
+        "reach-rollout on vLLM": on_vllm,
+        "vLLM + xgrammar": partial(vllm, llm, structured),
+        "vLLM, unconstrained": partial(vllm, llm, free),
+        "vLLM, unconstrained, at our lengths": partial(vllm, llm, matched),
+    }
 
 
 def load_engines(options):
@@ -71,17 +103,11 @@ def load_engines(options):
             engines[f"generate + xgrammar, batch {n * GROUP_SIZE}"] = partial(generate, sampler, n)
     if "vllm" in options.peers:
         os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_LOGGING_LEVEL="ERROR")
-        from vllm import LLM
-
         settings = {"dtype": options.dtype, "max_model_len": 2048, "block_size": options.block_size}
         settings |= {"logprobs_mode": "processed_logprobs", "enforce_eager": not torch.cuda.is_available()}
         settings |= {"structured_outputs_config": {"backend": "xgrammar", "disable_any_whitespace": True}}
         settings |= {"gpu_memory_utilization": 0.3}
-        engines["reach-rollout on vLLM"] = partial(
-            ours, rollout.RolloutManager.from_pretrained(MODEL, "vllm", **settings)
-        )
-        llm = LLM(MODEL, **settings)
-        engines |= {"vLLM + xgrammar": partial(vllm, llm, True), "vLLM, unconstrained": partial(vllm, llm, False)}
+        engines |= vllm_engines(settings)
     return engines
 
 

@@ -54,7 +54,10 @@ def served(manager, pool, options):
     from rollout.serving import Server
 
     finished, requests = [], {}
-    with manager.background(snapshot=False) as loop, Server(manager, on_episode=finished.append) as server:
+    with (
+        manager.background(snapshot=False) as loop,
+        Server(manager, snapshot=False, on_episode=finished.append) as server,
+    ):
 
         def noted(request, submit=loop.submit):
             requests[request.prompt.tobytes(), request.constraint] = request
