@@ -3,9 +3,10 @@ BIN := .venv/bin
 READY := .venv/.installed
 VERL_PYTHON := .venv-verl/bin/python
 VERL_READY := .venv-verl/.installed
+CALLS = $(DATA)/bfcl-calls.jsonl
 RUN := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: install demo test test-slow test-ray test-verl test-vllm lint peers
+.PHONY: install demo test test-slow test-ray test-verl test-vllm lint peers bench
 
 install: $(READY)
 
@@ -62,3 +63,18 @@ lint: $(READY)
 peers: $(READY)
 	$(BIN)/python -m pip install --quiet -c constraints.txt --no-deps xgrammar apache-tvm-ffi llguidance
 	$(BIN)/python -m pip install --quiet -c constraints.txt matplotlib
+
+# Everything on docs/benchmarks.md, in about an hour. DATA is a folder with the files that the page lists.
+bench: peers .venv-vllm/.installed
+	$(if $(DATA),,$(error set DATA to the folder of the benchmarks' data))
+	$(BIN)/python scripts/bench_rollouts.py $(CALLS) --rounds 1
+	VLLM_CPU_KVCACHE_SPACE=1 VLLM_CPU_OMP_THREADS_BIND=nobind TORCHDYNAMO_DISABLE=1 tests/loopback.sh \
+		.venv-vllm/bin/python scripts/bench_rollouts.py $(CALLS) $(DATA)/gsm8k-train-500.jsonl --peers vllm
+	$(BIN)/python scripts/bench_shapes.py
+	$(BIN)/python scripts/bench_serve.py --rounds 1
+	$(BIN)/python scripts/bench_serve.py --rounds 1 --stream
+	OMP_NUM_THREADS=1 $(BIN)/python scripts/bench_generate.py
+	$(BIN)/python scripts/bench_constraints.py $(DATA)/jsonschemabench-sample.jsonl.gz
+	$(BIN)/python scripts/bench_training.py $(CALLS)
+	$(BIN)/python scripts/train_grpo.py --output $(RUN)-grpo
+	$(BIN)/python scripts/bench_trie.py
