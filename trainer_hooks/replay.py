@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from rollout.biases import Biases, narrow_bias, union_columns
 from rollout.constraints import Mask, Vocabulary
+from rollout.devices import to_device
 from rollout.errors import ConstraintError, RolloutError
 from rollout.models import NARROW
 from rollout.types import Trajectory
@@ -94,10 +95,10 @@ def _score_rows(
     hidden: Tensor, rows: list[Pick], columns: Any, wanted: Any, project: Project, biases: Biases, entropy: bool
 ) -> Tensor:
     device, masks = hidden.device, [row.mask for row in rows]
-    logits = project(hidden, None if columns is None else torch.from_numpy(columns).to(device))
+    logits = project(hidden, None if columns is None else to_device(columns, device))
     device, width = logits.device, logits.shape[1]
     bias = biases.stack(masks, width, device) if columns is None else narrow_bias(masks, columns, width, device)
-    scores = bias.addcdiv_(logits.float(), torch.tensor([[row.temperature] for row in rows], device=device))
+    scores = bias.addcdiv_(logits.float(), to_device(np.array([[row.temperature] for row in rows], np.float32), device))
     if any(row.kept for row in rows):
         scores = scores.masked_fill(_dropped(scores.detach(), [row.kept for row in rows], wanted), -torch.inf)
     logprobs = scores.log_softmax(-1)
@@ -110,7 +111,7 @@ def _score_rows(
 
 def _dropped(scores: Tensor, kept: list[int], wanted: Any) -> Tensor:
     """All but the `kept` likeliest tokens of each row. The sampled one stays, however the weights have moved."""
-    ranking, counts = scores.clone(), torch.tensor(kept, device=scores.device)[:, None]
+    ranking, counts = scores.clone(), to_device(np.array(kept), scores.device)[:, None]
     ranking[wanted] = torch.inf
     top = ranking.topk(max(kept)).indices
     dropped = torch.ones_like(scores, dtype=torch.bool)
