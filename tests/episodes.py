@@ -2,6 +2,7 @@
 
 import copy
 import random
+import re
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache
@@ -9,7 +10,8 @@ from functools import lru_cache
 import numpy as np
 from support import plain_logprobs
 
-from rollout import RolloutManager, Vocabulary
+from rollout import RolloutManager, Task, Vocabulary
+from rollout.agents import Agent
 from rollout.backends import Sample
 
 _TOOLS = "{% for tool in tools or [] %}{{ tool.function.name }};{% endfor %}"
@@ -22,6 +24,16 @@ def _template(content):
 
 STRIPS_THINKING = _template("m.content.split('</think>')[-1] if m.role == 'assistant' else m.content")
 PADS_HISTORY = _template("('as was said before, ' * 9 if m.role == 'assistant' else '') + m.content")
+# Mistral's rules: a call's id has nine characters, and all messages but calls and results alternate.
+ALTERNATES = (
+    _TOOLS + "{% for m in messages if m.role != 'tool' and not m.tool_calls %}"
+    "{% if (m.role == 'user') != (loop.index0 is even) %}{{ raise_exception('roles must alternate') }}{% endif %}"
+    "{% endfor %}{% for m in messages %}"
+    "{% for id in [m.tool_call_id] if m.role == 'tool' %}{% if id | length != 9 %}{{ raise_exception('bad id') }}"
+    "{% endif %}{% endfor %}<|turn|>{{ m.role }}\n{{ '[RESULT]' if m.role == 'tool' }}{{ m.content }}"
+    "{% for call in m.tool_calls %}{% if call.id | length != 9 %}{{ raise_exception('bad id') }}{% endif %}"
+    "[CALL]{{ call.function | tojson }}{{ call.id }}{% endfor %}<|done|>\n{% endfor %}" + _PROMPT
+)
 
 
 def with_template(tokenizer, template):
@@ -116,3 +128,20 @@ def assert_true_logprobs(model, tokenizer, t):
         alone = replace(t, token_ids=t.token_ids[: turn.stop], prompt_length=turn.start, turns=(), budget=turn.budget)
         expected = plain_logprobs(model, tokenizer, replace(alone, constraint=turn.constraint, sampling=turn.sampling))
         np.testing.assert_allclose(t.logprobs[turn.start : turn.stop], expected[turn.start :], atol=2e-4)
+
+
+def by_turn(*lines):
+    return lambda prompt: lines[len(re.findall(r"assistant(?:\n|<)", prompt)) - 1]
+
+
+def observations(t):
+    return [message["content"] for message in t.info["messages"] if message["role"] == "tool"]
+
+
+def play(tokenizer, lines, environment, task=None, **options):
+    manager = scripted(tokenizer, saying(tokenizer, by_turn(*lines)))
+    (group,) = Agent(manager, environment, **options).generate([task or Task("go", budget=900)], seed=0)
+    assert_trained_once_as_sampled(group, manager.backend.log)
+    assert manager.trie.stats().pinned == 0
+    assert len(manager.trie) == len(group)
+    return group

@@ -16,7 +16,10 @@ from episodes import (
     STRIPS_THINKING,
     assert_trained_once_as_sampled,
     assert_true_logprobs,
+    by_turn,
     call_text,
+    observations,
+    play,
     saying,
     scripted,
     with_template,
@@ -36,23 +39,6 @@ TWO_CALLS = Workflow({0: {"add": 1}, 1: {"add": 2}}, 0, 2)
 def add(a: int, b: int) -> int:
     """Adds."""
     return a + b
-
-
-def by_turn(*lines):
-    return lambda prompt: lines[len(re.findall(r"assistant(?:\n|<)", prompt)) - 1]
-
-
-def observations(t):
-    return [message["content"] for message in t.info["messages"] if message["role"] == "tool"]
-
-
-def play(tokenizer, lines, environment, task=None, **options):
-    manager = scripted(tokenizer, saying(tokenizer, by_turn(*lines)))
-    (group,) = Agent(manager, environment, **options).generate([task or Task("go", budget=900)], seed=0)
-    assert_trained_once_as_sampled(group, manager.backend.log)
-    assert manager.trie.stats().pinned == 0
-    assert len(manager.trie) == len(group)
-    return group
 
 
 def adversary(request, cursor, tokens, rng):

@@ -4,6 +4,7 @@ import random
 
 import numpy as np
 import pytest
+from served import ASK, reciting, serving
 
 from rollout import InputError, Task, TrajectoryTrie, Vocabulary
 
@@ -92,3 +93,13 @@ def test_a_chat_is_found_whichever_end_token_closed_its_turn(manager, tokenizer)
 def test_a_trie_without_a_tokenizer_says_so():
     with pytest.raises(InputError, match="index_text"):
         TrajectoryTrie().lookup("a")
+
+
+def test_a_served_turn_is_found_while_it_is_open_and_shows_as_lost_after_its_delivery(tokenizer):
+    manager = reciting(tokenizer, "the answer")
+    text = tokenizer.apply_chat_template([*ASK, {"role": "assistant", "content": "the answer"}], tokenize=False)
+    with serving(manager) as (client, finished):
+        response, found = client.say(), manager.trie.lookup(text)
+        client.reward(response.id, 1)
+    assert found.token_ids[: found.matched].tolist() == finished[0].group[0].token_ids.tolist()
+    assert (found.lost, manager.trie.lookup(text).lost) == (False, True)

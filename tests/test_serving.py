@@ -7,14 +7,13 @@ import signal
 import subprocess
 import sys
 import threading
-import time
-from contextlib import contextmanager
 
 import httpx
 import numpy as np
 import openai
 import pytest
 from episodes import (
+    ALTERNATES,
     STRIPS_THINKING,
     assert_trained_once_as_sampled,
     assert_true_logprobs,
@@ -24,59 +23,14 @@ from episodes import (
     with_template,
 )
 from pydantic import BaseModel
-from support import PERSON, TEMPLATE, closed, validator
+from served import ADD, ASK, Client, forks, reciting, serving, tool_loop, until
+from support import PERSON, TEMPLATE, validator
 
 from rollout import BackendError, RolloutManager, TrajectoryTrie, read_run
+from rollout.agents.chat import ChatFormat
 from rollout.cli import main
 from rollout.serving import Server, ledger, routes
 from trainer_hooks import policy_logprobs
-
-ADD = {"type": "function", "function": {"name": "add", "parameters": closed(a={"type": "number"})}}
-ASK = [{"role": "user", "content": "the answer is"}]
-
-
-class Client(openai.OpenAI):
-    def say(self, messages=ASK, **options):
-        return self.chat.completions.create(model="policy", messages=messages, **options)
-
-    def reward(self, name, value):
-        return self.post(f"/episodes/{name}/reward", body={"reward": value}, cast_to=object)
-
-    def episode(self, name):
-        return self.get(f"/episodes/{name}", cast_to=object)
-
-
-@contextmanager
-def serving(manager, **options):
-    finished = []
-    with Server(manager, on_episode=finished.append, **options) as server:
-        yield Client(base_url=f"{server.url}/v1", api_key=options.get("api_key", "none"), max_retries=0), finished
-    assert len(manager.trie) == 0
-
-
-def forks(results):
-    return [t for result in results for t in result.group]
-
-
-def until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
-def tool_loop(client, stream=False, **options):
-    messages = list(ASK)
-    while True:
-        if stream:
-            with client.chat.completions.stream(model="policy", messages=messages, tools=[ADD], **options) as events:
-                response = events.get_final_completion()
-        else:
-            response = client.say(messages, tools=[ADD], **options)
-        messages.append(message := response.choices[0].message)
-        if response.choices[0].finish_reason != "tool_calls":
-            return response, messages
-        messages += [{"role": "tool", "tool_call_id": call.id, "content": "result"} for call in message.tool_calls]
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -287,6 +241,34 @@ def test_what_cannot_be_served_is_refused_in_openais_shape(manager):
         assert all(answer.json()["error"]["message"] for answer in answers)
         assert finished == []
         assert client.say(stop=None, frequency_penalty=0.0, logit_bias={}, max_tokens=2).choices
+
+
+def test_what_asks_for_nothing_is_accepted_and_changes_nothing(manager):
+    idle = {"top_k": 0, "repetition_penalty": 1.0, "service_tier": "auto", "stop": "", "modalities": ["text"]}
+    idle |= {"prompt_cache_key": "a", "prompt_cache_retention": "24h", "safety_identifier": "b"}
+    said, extras = {"role": "assistant", "content": "a"}, {"refusal": "", "provider_specific_fields": {"refusal": None}}
+    with serving(manager) as (client, _):
+        plain = client.say([*ASK, said, *ASK], seed=0, max_tokens=9)
+        assert client.say([*ASK, said | extras, *ASK], seed=0, max_tokens=9, extra_body=idle).choices == plain.choices
+
+
+def test_huge_arguments_are_refused_without_being_encoded(manager, monkeypatch):
+    call = {"id": "a", "function": {"name": "write", "arguments": json.dumps({"text": "word " * 10**6})}}
+    with serving(manager) as (client, _):
+        monkeypatch.setattr(ChatFormat, "encode", None)
+        with pytest.raises(openai.BadRequestError, match="characters exceeds"):
+            client.say([*ASK, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "ok"}])
+
+
+def test_a_template_with_mistrals_rules_runs_a_tool_loop(tokenizer):
+    tokenizer, call = with_template(tokenizer, ALTERNATES), call_text("add", '{"a": 1}')
+    manager = reciting(tokenizer, call, call, "done")
+    with serving(manager) as (client, finished):
+        client.reward(tool_loop(client)[0].id, 1)
+    (result,) = finished
+    assert_trained_once_as_sampled(result.group, manager.backend.log)
+    assert {(t.reward, t.info["unmatched"]) for t in result.group} == {(1, 0)}
+    assert tokenizer.decode(result.group[-1].token_ids).count("[RESULT]result") == 2
 
 
 def test_a_key_guards_every_route(manager):

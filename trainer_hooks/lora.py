@@ -71,13 +71,16 @@ def read_adapter(
         alpha = _for_module(module, settings.get("alpha_pattern"), settings["lora_alpha"])
         scale = alpha / (math.sqrt(rank) if settings.get("use_rslora") else rank)
         updates[f"{module}.weight"] = Update(a.T, b.T, scale) if transposed else Update(b, a, scale)
-    sent = {id(base.get(name)) for name in (*whole, *updates)}  # one of two tied weights stands for both
+    sent = {id(base.get(name)) for name in whole}  # one of two tied weights stands for both
     for name, weight in base.items():
-        module = name.rpartition(".")[0]
-        is_saved = any(re.search(rf"(^|\.){re.escape(own)}\.", name) for own in settings.get("modules_to_save") or ())
-        is_trained = is_saved or (name.endswith(".weight") and weight.ndim == 2 and _is_target(module, settings))
-        if is_trained and id(weight) not in sent:
-            raise ModelError(f"the adapter lacks {name if is_saved else f'the factors of {module}'}, which it trains")
+        module, _, kind = name.rpartition(".")
+        biases = ("all", "lora_only") if f"{module}.weight" in updates else ("all",)
+        is_saved = any(f".{own}." in f".{name}" for own in settings.get("modules_to_save") or ())
+        if is_saved or (kind == "bias" and settings.get("bias") in biases):
+            if id(weight) not in sent:
+                raise ModelError(f"the adapter lacks {name}, which it trains")
+        elif kind == "weight" and weight.ndim == 2 and _is_target(module, settings) and name not in updates:
+            raise ModelError(f"the adapter lacks the factors of {module}, which it trains")
     return whole, updates
 
 

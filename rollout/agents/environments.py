@@ -20,6 +20,7 @@ from rollout.backends.loop import settle
 from rollout.constraints import Constraint, ToolCalls
 from rollout.constraints.tools import ToolFormat
 from rollout.errors import InputError
+from rollout.redaction import describe
 from rollout.types import Task
 
 _RUNNING: set[asyncio.Task[str]] = set()  # an event loop holds its tasks only weakly
@@ -114,10 +115,6 @@ def _from_json(tool: Any) -> Callable[[Any], Any]:
         return await run(arguments)
 
     return run_async if inspect.iscoroutinefunction(tool) else run
-
-
-def describe(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}"
 
 
 async def call(function: Callable[..., Any], *arguments: Any) -> Any:

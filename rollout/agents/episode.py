@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import inspect
 import logging
 from collections.abc import Awaitable, Callable, Hashable
 from copy import deepcopy
@@ -10,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rollout.agents.chat import ChatFormat, Message
-from rollout.agents.environments import Environment, Reply, Step, call, describe
+from rollout.agents.environments import Environment, Reply, Step, call
 from rollout.agents.history import Context, History
 from rollout.agents.planning import Plan, Thinking
 from rollout.agents.turns import split_thinking
@@ -21,6 +22,7 @@ from rollout.errors import BackendError, InputError, RolloutError
 from rollout.hashing import stable_hash
 from rollout.manager import RolloutManager
 from rollout.prompts import tools_of, valid_text
+from rollout.redaction import describe
 from rollout.types import Result, Task, Trajectory
 
 CUT = "[cut]"  # ends an observation that was cut
@@ -84,10 +86,12 @@ class Episode:
             self._history.release()
 
     async def _in_environment(self) -> None:
-        environment = await call(self._rules.environment)
+        made = asyncio.create_task(call(make := self._rules.environment))
         try:
-            await self._take_turns(environment)
+            # A thread cannot be stopped, so what a plain constructor opens is waited for, and closed.
+            await self._take_turns(await (made if inspect.iscoroutinefunction(make) else asyncio.shield(made)))
         finally:
+            (environment,) = await asyncio.gather(made, return_exceptions=True)
             if close := getattr(environment, "close", None):
                 try:
                     await call(close)

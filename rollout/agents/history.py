@@ -33,6 +33,18 @@ class _Fork:
     messages: Sequence[Message] = ()
     tools: Tools = None
 
+    def is_extended_by(self, after: int, messages: Sequence[Message]) -> bool:
+        """Whether a chat that goes on from turn `after` has all of its turns, each in its place."""
+        in_place = all(at < len(messages) - 1 and messages[at]["role"] == "assistant" for at in self.places)
+        return in_place and after == len(self.turns) - 1
+
+    def with_own_turns(self, messages: Sequence[Message]) -> list[Message]:
+        """A client may send a turn back with no reasoning or with its own. Only its ids for the calls stay."""
+        chat = list(messages)
+        for at in self.places:
+            chat[at] = {**self.messages[at], **{name: chat[at][name] for name in chat[at].keys() & {"tool_calls"}}}
+        return chat
+
 
 class Context(NamedTuple):
     """What a turn is sampled after."""
@@ -82,7 +94,7 @@ class History:
     ) -> None:
         """Records a turn. `messages` end with it. Raises TrieFullError, and changes nothing, if it does not fit."""
         own, fork = to_trajectory("", 0, request, sample, self._vocabulary), _Fork()
-        if context.after and context.after[1] == len(context.after[0].turns) - 1:
+        if context.after and context.after[0].is_extended_by(context.after[1], messages):
             fork = context.after[0]
             earlier = self._trie.get(fork.key)
             for name in _VALUES:
@@ -93,7 +105,7 @@ class History:
             self._trie.unpin(fork.key, remove=True)
         self._forks.append(fork)
         fork.key, fork.text = key, context.text + self._chat.as_rendered(sample.token_ids)
-        fork.messages, fork.tools = list(messages), tools
+        fork.messages, fork.tools = fork.with_own_turns(messages), tools
         fork.ends.append(len(fork.text))
         fork.turns.append(own.spans[0])
         fork.numbers.append(self.turns)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -54,7 +55,7 @@ class Layout:
         """A row a trajectory. Without labels nothing could skip an episode's context, so then it is a row a turn."""
         for t in sample.trajectories:
             turns = range(len(t.spans))
-            for part in [turns] if self._token_ids else [turns[i : i + 1] for i in turns]:
+            for part in _stretches(t) if self._token_ids else [turns[i : i + 1] for i in turns]:
                 prompt, completion = self._split(task, t, part)
                 cut = any(t.spans[i].finish_reason == "budget" for i in part)
                 row = {"task_id": t.task_id, "sample": t.sample, "reward": sample.reward}
@@ -62,7 +63,9 @@ class Layout:
                 row |= self._template_columns(t)
                 if self._token_ids:
                     labels = np.where(t.versions == NO_VERSION, IGNORED, t.token_ids)
-                    row |= {"input_ids": t.token_ids, "labels": labels}
+                    labels[: t.spans[part[0]].start] = IGNORED
+                    stop = t.spans[part[-1]].stop
+                    row |= {"input_ids": t.token_ids[:stop], "labels": labels[:stop]}
                 yield row
 
     def pair_features(self) -> Features:
@@ -123,6 +126,16 @@ class Layout:
 
     def _decode(self, ids: Any) -> str:
         return self._source.tokenizer.decode(ids.tolist(), clean_up_tokenization_spaces=False)
+
+
+def _stretches(t: Trajectory) -> list[range]:
+    """Its turns, parted where a harness wrote an assistant's message, which no completion may hold."""
+    starts = [
+        turn
+        for turn, (before, own) in enumerate(pairwise(t.info.get("turn_messages", ())), 1)
+        if any(message["role"] == "assistant" for message in t.info["messages"][before + 1 : own])
+    ]
+    return [range(*ends) for ends in pairwise([0, *starts, len(t.spans)])]
 
 
 def _exact(message: Mapping[str, Any]) -> Mapping[str, Any]:

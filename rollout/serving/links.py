@@ -163,17 +163,19 @@ class Links:
 def _choose(alike: list[Said], message: Message, hashes: Sequence[bytes]) -> Said | None:
     """Of open turns that look the same. None if others have gone on from all: the history is then a given one."""
     earlier = set(hashes[:-1])
-    options = [said for said in alike if not earlier.isdisjoint(said.continued)]  # it has gone on from there before
+    alike = [said for said in alike if said.message["content"] == message["content"]] or alike
+    before = [said for said in alike if not earlier.isdisjoint(said.continued)]  # it has gone on from there before
     # The same request again is a retry or a twin's client. It takes a waiting twin, and `branch` mends a wrong guess.
-    options = options or [s for s in alike if not s.continued] + [s for s in alike if hashes[-1] in s.continued]
+    options = before or [s for s in alike if not s.continued] + [s for s in alike if hashes[-1] in s.continued]
     if not options:  # a retry may have taken this client's turn
         seen: set[tuple[int, bytes]] = set()
         for said in alike:
             requests = {(said.twin, request) for request in said.continued}
             options += [said] * (requests <= seen)
             seen |= requests
-    options = [said for said in options if said.message["content"] == message["content"]] or options
-    if len({said.twin for said in options}) > 1:
+    if not options:
+        return None
+    if len({said.twin for said in before or alike}) > 1:  # one that has gone on may be retrying in other words
         raise ApiError(
             400,
             "this chat fits several open episodes that differ in their reasoning, tools, response_format or metadata; "
@@ -181,8 +183,6 @@ def _choose(alike: list[Said], message: Message, hashes: Sequence[bytes]) -> Sai
             "ambiguous_episode",
             "messages",
         )
-    if not options:
-        return None
     options[0].shared = True
     return options[0]
 

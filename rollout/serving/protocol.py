@@ -130,6 +130,9 @@ class ChatRequest(_Model):
     metadata: dict[str, str] = {}
     user: str | None = None
     store: Literal[True] = True
+    prompt_cache_key: str = ""  # these three change nothing that is sampled
+    prompt_cache_retention: str = ""
+    safety_identifier: str = ""
     neutral = {
         **dict.fromkeys(("frequency_penalty", "presence_penalty", "top_logprobs", "min_p"), (0,)),
         "repetition_penalty": (1,),

@@ -21,6 +21,7 @@ from rollout.constraints import FreeText
 from rollout.constraints.tools import ToolFormat
 from rollout.errors import InputError, RolloutError
 from rollout.manager import RolloutManager
+from rollout.redaction import describe
 from rollout.serving.ledger import Ledger
 from rollout.serving.routes import create_app, is_loopback
 from rollout.serving.service import Service
@@ -127,7 +128,7 @@ class Server:
             self._service.stop()
             errors = self._finish(-1, "shutdown")
         if errors:
-            raise RolloutError(f"{len(errors)} episodes could not be delivered: {errors[0]!r}") from errors[0]
+            raise RolloutError(f"{len(errors)} episodes could not be delivered: {describe(errors[0])}") from errors[0]
 
     async def _sweep(self) -> None:
         while True:

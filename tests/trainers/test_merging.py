@@ -70,6 +70,17 @@ def test_a_repeat_counts_once_a_missing_learner_not_at_all_and_no_round_leaks():
     assert_mean(first, [weights(1), weights(2)], [1, 3])
 
 
+def test_a_resend_after_its_round_does_not_count_in_the_next():
+    merger = WeightMerger()
+    merger.submit("a", weights(1), 1)
+    merger.merge()
+    assert not merger.submit("a", weights(1), 1)
+    assert merger.submit("a", weights(2), 1)
+    torch.testing.assert_close(merger.merge(), weights(2), rtol=0, atol=0)
+    assert not merger.submit("a", weights(1), 1)
+    assert merger.submit("a", weights(2), 1, base_version=2)  # it says that it trained again, to no effect
+
+
 def test_an_empty_round_changes_nothing():
     assert WeightMerger().merge() == {}
     base = weights(0)
@@ -274,3 +285,33 @@ def test_a_broken_adapter_is_refused_and_leaves_no_trace(model):
     with pytest.raises(ModelError, match="give the merger a base"):
         WeightMerger().submit("a", state, 1, lora=config)
     torch.testing.assert_close(merger.merge(), model.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("settings", "dropped"),
+    [
+        ({}, "layers.1."),
+        ({"target_modules": "all-linear"}, "up_proj"),
+        ({"target_modules": r".*\.0\..*[qv]_proj"}, "v_proj"),
+        ({"exclude_modules": ["0.self_attn.q_proj"]}, "v_proj"),
+        ({"layers_to_transform": [1]}, "v_proj"),
+        ({"layers_to_transform": 0, "layers_pattern": "layers"}, "v_proj"),
+        ({"target_modules": ["q_proj", "embed_tokens"]}, "lora_embedding"),
+        ({"modules_to_save": ["norm", "lm_head"]}, "lm_head"),
+        ({"bias": "all"}, "k_proj.bias"),
+        ({"bias": "lora_only"}, "bias"),
+    ],
+    ids=str,
+)
+def test_a_partial_adapter_is_refused_and_the_whole_one_is_not(tokenizer, settings, dropped):
+    base = tiny_model(tokenizer, "qwen2")
+    merger, adapted = (
+        WeightMerger(base.state_dict()),
+        trained(base, 0, **{"target_modules": ["q_proj", "v_proj"]} | settings),
+    )
+    part = {name: value for name, value in peft.get_peft_model_state_dict(adapted).items() if dropped not in name}
+    with pytest.raises(ModelError, match="the adapter lacks"):
+        merger.submit("a", part, 1, lora=adapted.peft_config["default"])
+    assert submit_adapter(merger, "a", adapted, 1)
+    torch.testing.assert_close(merger.merge(), adapted.merge_and_unload().state_dict())
