@@ -129,7 +129,8 @@ class History:
             kept, is_context = np.zeros(last.stop, np.int32), np.ones(last.stop, np.bool_)
             for at, turn in zip(own, turns, strict=True):
                 kept[turn.start : turn.stop], is_context[turn.start : turn.stop] = fork.kept[at] or 0, False
-            ids, logprobs, loss_mask, versions = (array[: last.stop] for array in stored)  # type: ignore[index]
+            arrays: list[Any] = [array[: last.stop] for array in stored]
+            ids, logprobs, loss_mask, versions = arrays
             logprobs[is_context], loss_mask[is_context], versions[is_context] = 0, 0, NO_VERSION
             chat = {"messages": list(fork.messages[: fork.places[own[-1]] + 1]), "tools": fork.tools or []}
             place = {"turn_numbers": [fork.numbers[at] for at in own], "turn_messages": [fork.places[at] for at in own]}
