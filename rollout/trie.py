@@ -19,17 +19,14 @@ from numpy.typing import ArrayLike, NDArray
 
 from rollout.errors import InputError, TrieFullError
 from rollout.images import ShownImage, prefix_keys
-from rollout.radix import WIDTH, Node, RadixTree
+from rollout.radix import WIDTH, RadixTree
+from rollout.trie_records import INT32_LIMIT, VALUES_PER_TOKEN, Record
 from rollout.types import NO_VERSION, is_count
 
 if TYPE_CHECKING:
     from rollout.constraints import Vocabulary
     from rollout.text_index import TextIndex
 
-# Copies of one answer add no tokens, but each has its own values. So these are capped too, at this multiple of
-# `max_tokens`, with each trajectory counted as at least this many, and each four bytes of its images as one.
-_VALUES_PER_TOKEN = 16
-_INT32_LIMIT = 2**31
 _CONTEXT_VALUES = ((0, np.float32), (0, np.int8), (NO_VERSION, np.int32))  # logprob, loss mask and version
 
 
@@ -72,77 +69,6 @@ class TrieStats:
     collected: int
 
 
-class _Record:
-    """A trajectory's own values. They are zero, and not stored, before position `start`."""
-
-    __slots__ = (
-        "context",
-        "images",
-        "length",
-        "logprobs",
-        "loss_mask",
-        "node",
-        "note",
-        "pins",
-        "start",
-        "version",
-        "versions",
-    )
-    images: tuple[ShownImage, ...]
-    node: Node
-    note: Any
-
-    def __init__(self, length: int, logprobs: ArrayLike, loss_mask: ArrayLike, version: Any, context: int | None):
-        values, mask = np.asarray(logprobs, np.float32), np.asarray(loss_mask)
-        if values.shape != (length,) or mask.shape != (length,):
-            raise InputError(
-                f"{length} token ids need as many logprobs and mask entries, not {values.shape} and {mask.shape}"
-            )
-        trained = mask.astype(np.bool_)
-        if mask.dtype != np.bool_ and np.count_nonzero(trained != mask):
-            raise InputError("loss_mask must hold only 0 and 1")
-        if np.count_nonzero(np.isfinite(values)) < length:
-            raise InputError("logprobs must be finite")
-        first_trained, first_value = _first(trained), _first(values != 0)
-        self.length, self.pins, self.start = length, 0, min(first_trained, first_value)
-        self.logprobs, self.loss_mask = values[self.start :].tobytes(), np.packbits(trained[self.start :]).tobytes()
-        self.context = first_trained if context is None else context
-        if context is not None and not (is_count(context, 0) and context <= first_trained):
-            raise InputError(
-                f"prompt_length {context!r} must lie between 0 and the first trained token, {first_trained}"
-            )
-        self.versions: bytes | None = None
-        if type(version) is not int and np.ndim(version):
-            version = self._take_versions(np.asarray(version), trained)
-        if not (type(version) is int or is_count(version, 0)) or not 0 <= version < _INT32_LIMIT:
-            raise InputError(f"a version is a whole number from 0, not {version!r}")
-        self.version = int(version)  # the oldest
-
-    def _take_versions(self, versions: NDArray[Any], trained: NDArray[np.bool_]) -> int:
-        if versions.shape != trained.shape or versions.dtype.kind not in "iu" or versions.max() >= _INT32_LIMIT:
-            raise InputError(f"versions must be {self.length} whole numbers")
-        generated = versions != NO_VERSION
-        if not generated.any() or (trained & ~generated).any():
-            raise InputError("versions must give a version to every trained token, and to at least one token")
-        self.context, oldest = _first(generated), int(versions[generated].min())
-        if (versions[self.context :] != oldest).any():
-            self.versions = versions[self.context :].astype(np.int32).tobytes()
-        return oldest
-
-    @property
-    def weight(self) -> int:
-        values = max(self.length - min(self.start, self.context), _VALUES_PER_TOKEN)
-        return values + sum(len(shown.image.data) for shown in self.images) // 4 if self.images else values
-
-    def arrays(self) -> tuple[NDArray[np.float32], NDArray[np.int8], NDArray[np.int32]]:
-        logprobs, loss_mask = np.zeros(self.length, np.float32), np.zeros(self.length, np.int8)
-        logprobs[self.start :] = np.frombuffer(self.logprobs, np.float32)
-        loss_mask[self.start :] = np.unpackbits(np.frombuffer(self.loss_mask, np.uint8), count=self.length - self.start)
-        versions = np.full(self.length, NO_VERSION, np.int32)
-        versions[self.context :] = self.version if self.versions is None else np.frombuffer(self.versions, np.int32)
-        return logprobs, loss_mask, versions
-
-
 class TrajectoryTrie:
     """Thread-safe. Holds at most `max_tokens` distinct tokens, and evicts the least recently used trajectories."""
 
@@ -155,8 +81,8 @@ class TrajectoryTrie:
         self._lock = threading.Lock()
         self._tree = RadixTree()
         self._texts: TextIndex | None = None
-        self._loose: OrderedDict[int, _Record] = OrderedDict()  # the least recently used first
-        self._pinned: dict[int, _Record] = {}
+        self._loose: OrderedDict[int, Record] = OrderedDict()  # the least recently used first
+        self._pinned: dict[int, Record] = {}
         self._next_key = self._weight = self._pinned_weight = 0
         self._asked = self._hit = self._evicted = self._collected = 0
 
@@ -195,9 +121,9 @@ class TrajectoryTrie:
         data = _as_bytes(token_ids, images)
         if not data:
             raise InputError("a trajectory needs at least one token")
-        record = _Record(len(data) // WIDTH, logprobs, loss_mask, version, prompt_length)
+        record = Record(len(data) // WIDTH, logprobs, loss_mask, version, prompt_length)
         record.note, record.images = note, tuple(images)
-        tree, weight, most_weight = self._tree, record.weight, _VALUES_PER_TOKEN * self.max_tokens
+        tree, weight, most_weight = self._tree, record.weight, VALUES_PER_TOKEN * self.max_tokens
         with self._lock:
             found = tree.find(data)
             if tree.pinned_tokens + record.length > self.max_tokens or self._pinned_weight + weight > most_weight:
@@ -352,7 +278,7 @@ class TrajectoryTrie:
                 lines.append(f"... and {self._tree.nodes - max_lines} more edges")
             return "\n".join(lines)
 
-    def _use(self, key: int) -> _Record:
+    def _use(self, key: int) -> Record:
         if key in self._loose:
             self._loose.move_to_end(key)
             return self._loose[key]
@@ -368,7 +294,7 @@ class TrajectoryTrie:
             self._pinned_weight += record.weight
         record.pins += 1
 
-    def _stored(self, record: _Record) -> Stored:
+    def _stored(self, record: Record) -> Stored:
         ids = np.frombuffer(self._tree.read(record.node), np.int32).astype(np.int64)
         if record.images:
             ids[ids < 0] = record.images[0].token
@@ -382,17 +308,9 @@ class TrajectoryTrie:
         self._weight -= record.weight
 
 
-def _first(flags: NDArray[np.bool_]) -> int:
-    """The index of the first True, or the length."""
-    index = int(flags.argmax())
-    return index if flags[index] else len(flags)
-
-
 def _as_bytes(token_ids: ArrayLike, images: Sequence[ShownImage]) -> bytes:
     ids = np.asarray(token_ids)
-    if ids.ndim != 1 or (
-        len(ids) and (ids.dtype.kind not in "iu" or not 0 <= np.bitwise_or.reduce(ids) < _INT32_LIMIT)
-    ):
+    if ids.ndim != 1 or (len(ids) and (ids.dtype.kind not in "iu" or not 0 <= np.bitwise_or.reduce(ids) < INT32_LIMIT)):
         raise InputError("token ids must be a flat sequence of whole numbers from 0 to 2**31 - 1")
     if images:
         keys = prefix_keys(ids, images)
