@@ -103,7 +103,8 @@ def test_leaving_stops_its_threads_and_frees_the_manager(manager):
 
 
 @pytest.mark.slow
-def test_memory_is_flat_over_200_updates(manager, tokenizer):
+def test_memory_is_flat_over_200_updates(manager, tokenizer, monkeypatch):
+    monkeypatch.setattr("rollout.text_index.MAX_REMEMBERED", 500)  # so that these hashes are at their cap by step 50
     weights, used = [tiny_model(tokenizer, seed=seed).state_dict() for seed in range(2)], {}
     tasks = (letters(index, 3 + index % 3 * 4) for index in count())
     tracemalloc.start()
