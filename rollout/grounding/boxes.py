@@ -9,10 +9,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from rollout.columns import is_blank
 from rollout.constraints import Constraint, ThinkThenAnswer
 from rollout.constraints.boxes import GRID, Boxes
 from rollout.errors import InputError
-from rollout.images.messages import image_parts, is_blank
+from rollout.images.messages import image_parts
 from rollout.types import Task
 
 # A label is a JSON string, so it cannot hold the bare quotes with which a box or a list begins.

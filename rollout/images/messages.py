@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from rollout.columns import is_blank
 from rollout.errors import InputError
 from rollout.images.decoding import Image
 
@@ -127,7 +128,3 @@ def _holds_pixels(cell: Any) -> bool:
     if isinstance(cell, Mapping):
         return cell.keys() - {"path"} == {"bytes"}
     return isinstance(cell, bytes | Image) or hasattr(cell, "getexif")
-
-
-def is_blank(value: Any) -> bool:
-    return value is None or (isinstance(value, str | float) and (value == "" or value != value))  # pandas writes NaN

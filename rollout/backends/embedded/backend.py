@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
-from transformers import AutoTokenizer, PreTrainedConfig
+from transformers import PreTrainedConfig
 
 from rollout.backends.embedded.decoder import TreeDecoder
 from rollout.backends.embedded.runners import PlainRunner, Runner, TreeRunner, UnsupportedError
@@ -28,6 +28,7 @@ from rollout.models import (
     takes_trees,
     unwrap,
 )
+from rollout.tokenizing import load_tokenizer
 from rollout.types import Sampling, is_count
 
 if TYPE_CHECKING:
@@ -122,10 +123,7 @@ class EmbeddedBackend:
         if tokenizer is None and not model.name_or_path:
             raise InputError("pass tokenizer=, since the model was not loaded from a name or a folder")
         if not hasattr(tokenizer, "get_vocab"):
-            with loading(f"the tokenizer of {tokenizer or model.name_or_path}"):
-                tokenizer = AutoTokenizer.from_pretrained(
-                    tokenizer or model.name_or_path, revision=None if tokenizer else revision
-                )
+            tokenizer = load_tokenizer(tokenizer or model.name_or_path, None if tokenizer else revision)
         return cls(model, tokenizer, processor=processor, **options)
 
     def check_sampling(self, sampling: Sampling) -> None:

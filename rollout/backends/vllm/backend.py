@@ -11,7 +11,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, GenerationConfig
 
 from rollout.backends import Request, Sample
 from rollout.backends.loop import LoopSession, see_through
@@ -23,6 +23,7 @@ from rollout.backends.vllm.weights import Checkpoints, EngineWeights
 from rollout.constraints import Cursor, Vocabulary
 from rollout.errors import BackendError, InputError, loading
 from rollout.models import context_window, processor_for
+from rollout.tokenizing import load_tokenizer
 from rollout.types import Sampling, is_count
 
 T = TypeVar("T")
@@ -90,12 +91,12 @@ class VllmBackend:
         name = str(model)
         with loading(name):
             config = AutoConfig.from_pretrained(name, revision=revision)
-            if not hasattr(tokenizer, "get_vocab"):
-                tokenizer = AutoTokenizer.from_pretrained(tokenizer or name, revision=None if tokenizer else revision)
             try:
                 generation = GenerationConfig.from_pretrained(name, revision=revision or "main")
             except OSError:  # the file is optional
                 generation = GenerationConfig.from_model_config(config)
+        if not hasattr(tokenizer, "get_vocab"):
+            tokenizer = load_tokenizer(tokenizer or name, None if tokenizer else revision)
         if "mm_processor_kwargs" in engine_options:  # or the trainer would never learn of them
             raise InputError("give the processor's options as processor_kwargs, not as mm_processor_kwargs")
         processor = processor_for(config, None, name, revision)  # the one that vLLM loads

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from rollout.constraints import Constraint, Vocabulary
 from rollout.errors import InputError
 from rollout.hashing import stable_hash
+from rollout.tokenizing import tokens_digest
 from rollout.types import Sampling
 from rollout.vllm_plugin import ARGUMENT
 
@@ -24,8 +25,7 @@ TEMPERATURES = (0.01, 2.0)  # vLLM raises a lower one in silence, and refuses a 
 @lru_cache(maxsize=8)
 def fingerprint(vocabulary: Vocabulary) -> int:
     """Equal in two processes only if they build the same masks."""
-    spellings = b"\xff".join(map(vocabulary.spelling, range(vocabulary.size))).hex()
-    return stable_hash(version("reach-rollout"), spellings, *vocabulary.end_token_ids)
+    return stable_hash(version("reach-rollout"), tokens_digest(vocabulary), *vocabulary.end_token_ids)
 
 
 def check_sampling(sampling: Sampling) -> None:
