@@ -1,3 +1,4 @@
+import asyncio
 import gc
 import threading
 import time
@@ -10,6 +11,7 @@ from contract import assert_true_logprobs
 from support import tiny_model
 
 from rollout import AsyncRollouts, BudgetError, InputError, ModelError, Regex, RolloutError, RolloutManager, Task
+from rollout.rewards.calling import _supervisor
 
 
 def letters(index, length=None):
@@ -93,12 +95,20 @@ def test_refused_tasks_are_delivered_and_failures_raised(manager):
 
 
 def test_leaving_stops_its_threads_and_frees_the_manager(manager):
+    def threads():
+        """Once the reward calls under way have returned. Each has a thread of its own."""
+        asyncio.run_coroutine_threadsafe(asyncio.sleep(0.2), _supervisor()).result()
+        for thread in threading.enumerate():
+            if thread.name == "reward":
+                thread.join(5)
+        return threading.active_count()
+
     manager.generate([letters(0)])
-    before = threading.active_count()
+    before = threads()
     with AsyncRollouts(manager, map(letters, count()), 4) as rollouts:
         next(rollouts)
         assert len(manager.generate([letters(0)], 2)[0]) == 2  # an evaluation between steps shares the loop
-    assert threading.active_count() == before
+    assert threads() == before
     assert manager.generate([letters(0)])[0][0].reward == 3
 
 
