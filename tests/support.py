@@ -152,3 +152,8 @@ TASKS = [
     Task("a", Choice(["only this"]), 20),
     Task("a", Choice(["yes", "no"]), 5),
 ]
+
+
+def assert_exact(groups, model, tokenizer, tolerance=1e-4):
+    for trajectory in (t for group in groups for t in group):
+        np.testing.assert_allclose(trajectory.logprobs, plain_logprobs(model, tokenizer, trajectory), atol=tolerance)

@@ -12,19 +12,12 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from scipy import stats
-from support import PERSON, SETTINGS, SMOL, TASKS, plain_logprobs, tiny_model
+from support import PERSON, SETTINGS, SMOL, TASKS, assert_exact, plain_logprobs, tiny_model
 
 from rollout import BudgetError, JsonSchema, ModelError, Regex, RolloutManager, Task
 from rollout.backends.embedded import attention, runners
-from rollout.backends.embedded.cpu import products
-from rollout.backends.embedded.cpu.layers import accelerate
 from rollout.backends.embedded.runners import PlainRunner, TreeRunner
 from rollout.models import TREE_MODEL_TYPES
-
-
-def assert_exact(groups, model, tokenizer, tolerance=1e-4):
-    for trajectory in (t for group in groups for t in group):
-        np.testing.assert_allclose(trajectory.logprobs, plain_logprobs(model, tokenizer, trajectory), atol=tolerance)
 
 
 def tokens_of(groups):
@@ -253,47 +246,3 @@ def test_the_callers_thread_limit_stands(model_folder):
         subprocess.run([sys.executable, "-c", code + "; exit(torch.get_num_threads() - 1)"], check=False).returncode
         == 0
     )
-
-
-needs_kernels = pytest.mark.skipif(not products.AVAILABLE, reason="needs a CPU with AVX-512 BF16 and no AMX")
-
-
-@needs_kernels
-def test_the_bfloat16_product_rounds_the_exact_one():
-    torch.manual_seed(0)
-    for tokens, depth, outputs in [(1, 2, 8), (17, 30, 24), (64, 64, 40), (100, 6000, 16), (700, 578, 8)]:
-        layer, inputs = torch.nn.Linear(depth, outputs).bfloat16(), torch.randn(2, tokens, depth).bfloat16()
-        exact = torch.nn.functional.linear(inputs.double(), layer.weight.double(), layer.bias.double())
-        accelerate(torch.nn.Sequential(layer))
-        assert "forward" in vars(layer)
-        torch.testing.assert_close(layer(inputs).double(), exact, rtol=2**-8, atol=1e-5)
-
-
-@needs_kernels
-@pytest.mark.parametrize("kind", ["llama", "mistral", "qwen2", "qwen3"])
-def test_fused_layers_round_as_the_stock_ones_do(tokenizer, kind, monkeypatch):
-    settings = SETTINGS.get(kind, {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu"})
-    model = tiny_model(tokenizer, kind, **settings | {"head_dim": 32}).bfloat16()
-    for weight in model.parameters():  # biases and norms start at 0 and 1
-        weight.data += 0.1 * torch.randn_like(weight)
-    manager, results = RolloutManager.from_pretrained(model, tokenizer=tokenizer), []
-    for available in (True, False):
-        monkeypatch.setattr(products, "AVAILABLE", available)
-        results.append([t for group in manager.generate(TASKS, 4, seed=0) for t in group])
-        assert all(("forward" in vars(layer)) == available for layer in manager.backend.runner._twin.model.layers)
-    same = [(a, b) for a, b in zip(*results, strict=True) if np.array_equal(a.token_ids, b.token_ids)]
-    gaps = np.concatenate([abs(a.logprobs - b.logprobs)[a.loss_mask == 1] for a, b in same])
-    assert len(same) >= 16
-    assert np.median(gaps) < 1e-5
-    assert gaps.max() < 0.1
-    assert not any("forward" in vars(module) for module in model.modules())
-
-
-def test_kernels_follow_a_swapped_activation_and_float32_embeddings(tokenizer):
-    model = tiny_model(tokenizer, head_dim=32).bfloat16()
-    manager = RolloutManager.from_pretrained(model, tokenizer=tokenizer)
-    model.model.layers[0].mlp.act_fn = torch.nn.Tanh()
-    assert_exact(manager.generate(TASKS, group_size=2, seed=0), model, tokenizer, 0.15)
-    model.model.embed_tokens.float()
-    with torch.autocast("cpu", torch.bfloat16):
-        assert_exact(manager.generate(TASKS, group_size=2, seed=0), model, tokenizer, 0.15)

@@ -17,8 +17,9 @@ def as_array(tensor: Tensor) -> Array:
     return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 
-def as_tensor(bits: Array) -> Tensor:
-    return torch.from_numpy(bits).view(torch.bfloat16)
+def as_tensor(array: Array) -> Tensor:
+    tensor = torch.from_numpy(array)
+    return tensor.view(torch.bfloat16) if tensor.dtype == torch.uint16 else tensor
 
 
 def count_workers() -> int:

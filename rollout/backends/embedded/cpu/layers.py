@@ -1,4 +1,4 @@
-"""Puts the bfloat16 kernels into a model's twin: whole layers of the Llama family, and any other linear layer.
+"""Puts the kernels into a model's twin: whole layers of the Llama family, and any other linear layer.
 
 A stock layer takes some fifty torch calls, which at the sizes of decoding cost as much as its products. The kernels
 round where the stock layer does.
@@ -18,19 +18,17 @@ from torch import Tensor, nn
 
 from rollout.backends.embedded.cpu import products
 from rollout.backends.embedded.cpu.arrays import Array, as_array, as_tensor, count_workers
-from rollout.backends.embedded.cpu.products import LANES, new_packed, pack_block
+from rollout.backends.embedded.cpu.products import new_packed, pack_block
 from rollout.backends.embedded.cpu.simd import add, load, multiply, rounded, spread, store, total
 from rollout.models import is_hooked
 
 _FAMILY = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
 _FUSED = {f"transformers.models.{kind}.modeling_{kind}.{name}DecoderLayer" for kind, name in _FAMILY.items()}
-_V = (0,) * LANES
-_NO_NORM = np.empty(0, np.uint16)
+_WIDTH = 16
+_V = (0,) * _WIDTH
 
 
 def accelerate(twin: nn.Module) -> None:
-    if not products.AVAILABLE:
-        return
     for module in twin.children():
         if _can_fuse(module):
             module.forward = _FusedLayer(module)
@@ -43,7 +41,7 @@ def accelerate(twin: nn.Module) -> None:
 def _is_plain(module: nn.Module) -> bool:
     weights = module.parameters(recurse=False)
     return not is_hooked(module) and all(
-        type(w) is nn.Parameter and w.dtype == torch.bfloat16 and w.is_cpu and w.is_contiguous() for w in weights
+        type(w) is nn.Parameter and w.dtype in products.DTYPES and w.is_cpu and w.is_contiguous() for w in weights
     )
 
 
@@ -58,27 +56,34 @@ def _can_fuse(layer: Any) -> bool:
     stock = all(type(m).__module__.startswith(("transformers.", "torch.nn.")) and _is_plain(m) for m in layer.modules())
     return (
         stock
+        and len({weight.dtype for weight in layer.parameters()}) == 1
         and all(_is_plain_linear(m) for name, m in layer.named_modules() if name.endswith("_proj"))
-        and not (layer.self_attn.head_dim % (2 * LANES) or any(n % LANES for n in layer.mlp.down_proj.weight.shape))
+        and not (layer.self_attn.head_dim % (2 * _WIDTH) or any(n % _WIDTH for n in layer.mlp.down_proj.weight.shape))
         and not list(layer.mlp.act_fn.parameters())
     )
 
 
 @cache
-def _zeros(count: int) -> Array:
-    return np.zeros(count, np.uint16)
+def _zeros(count: int, dtype: torch.dtype) -> Array:
+    return as_array(torch.zeros(count, dtype=dtype))
 
 
 def _operands(linear: Any) -> tuple[Array, Array]:
-    bias = _zeros(linear.out_features) if linear.bias is None else as_array(linear.bias.detach())
-    return as_array(linear.weight.detach()).view(np.uint32), bias
+    bias = _zeros(linear.out_features, linear.weight.dtype) if linear.bias is None else as_array(linear.bias.detach())
+    return as_array(linear.weight.detach()), bias
+
+
+def _computes_in(dtype: torch.dtype, *inputs: Tensor) -> bool:
+    """Whether torch would multiply these inputs by weights of that type without converting either."""
+    converts = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") != dtype
+    return not converts and all(part.dtype == dtype for part in inputs)
 
 
 def _linear(module: Any, inputs: Tensor) -> Tensor:
-    if inputs.dtype != torch.bfloat16 or not inputs.numel():
+    if not _computes_in(module.weight.dtype, inputs) or not inputs.numel():
         return nn.Linear.forward(module, inputs)
     rows, workers = as_array(inputs.reshape(-1, inputs.shape[-1]).contiguous()), count_workers()
-    out = products.multiply(products.pack(rows.view(np.uint32)), *_operands(module), workers)
+    out = products.multiply(products.pack(rows), *_operands(module), workers)
     return as_tensor(out[: len(rows)]).view(*inputs.shape[:-1], -1)
 
 
@@ -93,23 +98,22 @@ class _FusedLayer:
 
     def __init__(self, layer: Any) -> None:
         attention, mlp, self._stock = layer.self_attn, layer.mlp, layer.forward
+        self._dtype, self._activation = mlp.up_proj.weight.dtype, mlp.act_fn
         self._query_key_value = [_operands(getattr(attention, f"{name}_proj")) for name in "qkv"]
         self._output, self._gate, self._up, self._down = map(
             _operands, (attention.o_proj, mlp.gate_proj, mlp.up_proj, mlp.down_proj)
         )
         norms = [layer.input_layernorm, layer.post_attention_layernorm]
         norms += [getattr(attention, name, None) for name in ("q_norm", "k_norm")]
-        self._norms = [(as_array(n.weight.detach()), n.variance_epsilon) if n else (_NO_NORM, 0.0) for n in norms]
-        self._table, self._width, self._scale = (
-            _activation_table(mlp.act_fn),
-            attention.head_dim,
-            attention.scaling,
-        )
+        absent = (_zeros(0, self._dtype), 0.0)
+        self._norms = [(as_array(n.weight.detach()), n.variance_epsilon) if n else absent for n in norms]
+        self._table = _activation_table(mlp.act_fn) if self._dtype == torch.bfloat16 else None
+        self._width, self._scale = attention.head_dim, attention.scaling
         fixed = attention.config.sliding_window if attention.config.model_type == "mistral" else None
         self._window = getattr(attention, "sliding_window", fixed) or 0
 
     def __call__(self, hidden: Tensor, *, position_embeddings: Any, tree_step: Any, **others: Any) -> Tensor:
-        if any(part.dtype != torch.bfloat16 for part in (hidden, *position_embeddings)):
+        if not _computes_in(self._dtype, hidden, *position_embeddings):
             return self._stock(hidden, position_embeddings=position_embeddings, tree_step=tree_step, **others)
         stream, workers = as_array(hidden[0].contiguous()), count_workers()
         count, (cos, sin) = len(stream), (as_array(part[0].contiguous()) for part in position_embeddings)
@@ -123,15 +127,18 @@ class _FusedLayer:
         _rotate(key, cos, sin, *self._norms[3])
         heads = (as_tensor(part.reshape(count, -1, self._width)) for part in (query, key, value))
         mixed = as_array(tree_step.attend(*heads, self._scale, self._window, 0.0)).reshape(count, -1)
-        stream = _add_to(times(products.pack(mixed.view(np.uint32)), self._output), stream)
+        stream = _add_to(times(products.pack(mixed), self._output), stream)
         packed = _normalise(stream, *self._norms[1])
-        packed = _gate(times(packed, self._gate), times(packed, self._up), self._table)
+        gates = times(packed, self._gate)
+        if self._table is None:
+            gates = as_array(self._activation(as_tensor(gates)))
+        packed = _gate(gates, times(packed, self._up), self._table)
         return as_tensor(_add_to(times(packed, self._down), stream)[None])
 
 
 @njit(cache=True, nogil=True)
 def _add_to(target: Array, values: Array) -> Array:
-    for at in range(0, target.size, LANES):
+    for at in range(0, target.size, _WIDTH):
         store(target, at, add(load(target, at, _V), load(values, at, _V)))
     return target
 
@@ -140,23 +147,23 @@ def _add_to(target: Array, values: Array) -> Array:
 def _rms_norm(out: Array, values: Array, start: int, weight: Array, epsilon: float) -> None:
     """Of as many values as there are weights, from `start` on, into the same place of `out`."""
     squares = spread(0, _V)
-    for at in range(start, start + len(weight), LANES):
+    for at in range(start, start + len(weight), _WIDTH):
         squares = add(squares, multiply(load(values, at, _V), load(values, at, _V)))
     factor = spread(1 / np.sqrt(total(squares) / len(weight) + epsilon), _V)
-    for at in range(0, len(weight), LANES):
-        store(out, start + at, multiply(rounded(multiply(load(values, start + at, _V), factor)), load(weight, at, _V)))
+    for at in range(0, len(weight), _WIDTH):
+        scaled = rounded(multiply(load(values, start + at, _V), factor), out)
+        store(out, start + at, multiply(scaled, load(weight, at, _V)))
 
 
 @njit(cache=True, parallel=True, nogil=True)
 def _normalise(stream: Array, weight: Array, epsilon: float) -> Array:
     count, width = stream.shape
-    normed, packed = np.empty_like(stream), new_packed(count, width // 2)
-    pairs = normed.view(np.uint32)
+    normed, packed = np.empty_like(stream), new_packed(stream)
     for block in prange(len(packed)):
-        first = np.intp(block) * LANES
-        for token in range(first, min(first + LANES, count)):
+        first = np.intp(block) * packed.shape[2]
+        for token in range(first, min(first + packed.shape[2], count)):
             _rms_norm(normed, stream, token * width, weight, epsilon)
-        pack_block(packed, pairs, np.intp(block))
+        pack_block(packed, normed, np.intp(block))
     return packed
 
 
@@ -168,25 +175,28 @@ def _rotate(heads: Array, cos: Array, sin: Array, weight: Array, epsilon: float)
         for start in range(token * heads.shape[1], (token + 1) * heads.shape[1], width):
             if len(weight):
                 _rms_norm(heads, heads, start, weight, epsilon)
-            for at in range(0, half, LANES):
+            for at in range(0, half, _WIDTH):
                 low, high, angle = load(heads, start + at, _V), load(heads, start + half + at, _V), token * width + at
-                turned = rounded(multiply(multiply(high, minus), load(sin, angle, _V)))
-                store(heads, start + at, add(rounded(multiply(low, load(cos, angle, _V))), turned))
-                turned = rounded(multiply(low, load(sin, angle + half, _V)))
-                store(heads, start + half + at, add(rounded(multiply(high, load(cos, angle + half, _V))), turned))
+                turned = rounded(multiply(multiply(high, minus), load(sin, angle, _V)), heads)
+                store(heads, start + at, add(rounded(multiply(low, load(cos, angle, _V)), heads), turned))
+                turned = rounded(multiply(low, load(sin, angle + half, _V)), heads)
+                kept = rounded(multiply(high, load(cos, angle + half, _V)), heads)
+                store(heads, start + half + at, add(kept, turned))
 
 
 @njit(cache=True, parallel=True, nogil=True)
-def _gate(gates: Array, values: Array, table: Array) -> Array:
+def _gate(gates: Array, values: Array, table: Array | None) -> Array:
+    """Without a `table`, the gates have been through the activation."""
     count, width = gates.shape
-    packed, pairs, flat = new_packed(count, width // 2), gates.view(np.uint32), gates.reshape(-1)
+    packed, flat = new_packed(gates), gates.reshape(-1)
     for block in prange(len(packed)):
-        first = np.intp(block) * LANES
-        start, stop = first * width, min(first + LANES, count) * width
-        part = flat[start:stop]
-        for at in range(len(part)):
-            part[at] = table[part[at]]
-        for at in range(start, stop, LANES):
+        first = np.intp(block) * packed.shape[2]
+        start, stop = first * width, min(first + packed.shape[2], count) * width
+        if table is not None:
+            part = flat[start:stop]
+            for at in range(len(part)):
+                part[at] = table[part[at]]
+        for at in range(start, stop, _WIDTH):
             store(flat, at, multiply(load(flat, at, _V), load(values, at, _V)))
-        pack_block(packed, pairs, np.intp(block))
+        pack_block(packed, gates, np.intp(block))
     return packed

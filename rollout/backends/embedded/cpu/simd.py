@@ -90,13 +90,15 @@ def store(_: Any, array: Any, offset: Any, vector: Any) -> Any:
 
 
 @intrinsic
-def rounded(_: Any, vector: Any) -> Any:
-    """As if stored in bfloat16 and loaded again."""
+def rounded(_: Any, vector: Any, array: Any) -> Any:
+    """As if stored in the array and loaded again."""
 
     def generate(_context: Any, builder: Any, _: Any, args: Any) -> Any:
+        if array.dtype == types.float32:
+            return args[0]
         return builder.bitcast(builder.shl(round_to_bfloat16(builder, args[0]), _all(16, vector.width)), args[0].type)
 
-    return vector(vector), generate
+    return vector(vector, array), generate
 
 
 @intrinsic
