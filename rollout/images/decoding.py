@@ -101,7 +101,6 @@ def file_digest(data: bytes) -> str:
 
 def _decode(source: Any, longest_side: int | None, folder: str | Path) -> Image:
     import PIL.Image
-    from PIL import ImageOps
 
     data, earlier = b"", source if isinstance(source, Image) else None
     try:
@@ -116,13 +115,12 @@ def _decode(source: Any, longest_side: int | None, folder: str | Path) -> Image:
         raise InputError(f"it is {picture.width} by {picture.height}, and the limit is {MAX_PIXELS:,} pixels")
     picture.load()
     as_it_is = picture.format in ("PNG", "JPEG") and picture.mode == "RGB" and picture.info.keys() <= _HARMLESS
-    picture = _rgb(ImageOps.exif_transpose(picture))
+    picture = _upright_rgb(picture)
     original, kept = picture.size, data if as_it_is else b""
     if longest_side and max(original) > longest_side:
         width, height = (max(round(side * longest_side / max(original)), 1) for side in original)
         picture, kept = picture.resize((width, height), PIL.Image.Resampling.LANCZOS), b""
     if not kept:
-        picture.info.clear()
         picture.save(file := io.BytesIO(), "PNG", compress_level=1)
         kept = file.getvalue()
     if earlier:
@@ -130,12 +128,26 @@ def _decode(source: Any, longest_side: int | None, folder: str | Path) -> Image:
     return Image(kept, picture.size, original, file_digest(data or kept))
 
 
+def _upright_rgb(picture: Picture) -> Picture:
+    """A copy without metadata. Pillow writes the other EXIF tags back as it rotates, and fails at a mistyped one."""
+    from PIL import ExifTags, ImageOps
+
+    copy, tag = _rgb(picture), ExifTags.Base.Orientation
+    copy.info.clear()
+    copy.getexif()[tag] = picture.getexif().get(tag, 1)
+    ImageOps.exif_transpose(copy, in_place=True)
+    return copy
+
+
 def _rgb(picture: Picture) -> Picture:
     """`convert` alone would clip 16-bit greys to white, and show whatever colour lies under transparency."""
     import PIL.Image
 
-    if picture.mode.startswith("I"):
+    # Pillow opens a 16-bit PGM file in mode I, scaled to the full 16 bits.
+    if picture.mode.startswith("I;16") or (picture.mode, picture.format) == ("I", "PPM"):
         picture = picture.convert("I").point(lambda value: value / 256)
+    elif picture.mode in ("I", "F"):
+        raise InputError(f"its pixels (mode {picture.mode}) have no set value for white; scale them to 8 or 16 bits")
     elif picture.has_transparency_data:
         picture = PIL.Image.alpha_composite(PIL.Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
     return picture.convert("RGB")

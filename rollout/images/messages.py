@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from rollout.columns import is_blank
+from rollout.columns import folded, is_blank
 from rollout.errors import InputError
 from rollout.images.decoding import Image
 
@@ -27,15 +27,14 @@ def image_parts(prompt: Any) -> Iterator[Mapping[str, Any]]:
 
 def column_images(columns: Mapping[str, Any]) -> dict[str, list[Any]]:
     """The image columns that are not empty, each as a list."""
-    found = {name: value for name, value in columns.items() if name.strip().lower() in IMAGE_COLUMNS}
+    found = {name: value for name, value in columns.items() if folded(name) in IMAGE_COLUMNS}
     listed = {name: list(value) if isinstance(value, list | tuple) else [value] for name, value in found.items()}
     return {name: images for name, images in listed.items() if not all(map(is_blank, images))}
 
 
 def has_images(task: Task) -> bool:
     """A column of text does not count, since it may name something else, such as a container's image."""
-    cells = (cell for cells in column_images(task.columns).values() for cell in cells)
-    return bool(next(image_parts(task.prompt), None)) or any(map(_holds_pixels, cells))
+    return bool(next(image_parts(task.prompt), None) or _column_pixels(task))
 
 
 def with_images(task: Task, load: Callable[[Any], Any]) -> Task:
@@ -68,6 +67,11 @@ def with_images(task: Task, load: Callable[[Any], Any]) -> Task:
             images.append(load(filled.get(at, source)))
         except InputError as error:
             raise InputError(f"image {at + 1}: {error}") from None
+    if not gaps and any(load(cell) not in images for cell in _column_pixels(task)):
+        raise InputError(
+            'the model would not see the image in its column; add a bare {"type": "image"} part for it, '
+            "or rename the column if it is only for the rewards"
+        )
     loaded = [images[at] for at in gaps]
     column = {name: loaded if isinstance(task.columns[name], list | tuple) else loaded[0]} if given else {}
     return replace(task, prompt=as_parts(messages, images), columns={**task.columns, **column})
@@ -124,7 +128,13 @@ def _is_image(part: Any) -> bool:
     return isinstance(part, Mapping) and part.get("type") in _PART_TYPES
 
 
+def _column_pixels(task: Task) -> list[Any]:
+    return [cell for cells in column_images(task.columns).values() for cell in cells if _holds_pixels(cell)]
+
+
 def _holds_pixels(cell: Any) -> bool:
+    if isinstance(cell, list | tuple):
+        return any(map(_holds_pixels, cell))
     if isinstance(cell, Mapping):
         return cell.keys() - {"path"} == {"bytes"}
     return isinstance(cell, bytes | Image) or hasattr(cell, "getexif")

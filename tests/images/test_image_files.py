@@ -55,12 +55,19 @@ def test_an_image_is_turned_upright_and_loses_its_metadata(orientation):
         assert (image.original_size, b"private" in image.data) == (image.pil().size, False)
 
 
+def test_a_mistyped_exif_tag_does_not_cost_the_image():
+    tags = struct.pack("<HHII", 0x0112, 3, 1, 6) + struct.pack("<HHI4s", 0x011A, 2, 3, b"72")  # a resolution as text
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+    assert load_image(encoded(noise(16, 8), "JPEG", exif=exif)).size == (8, 16)
+
+
 @pytest.mark.parametrize(
     ("mode", "colour", "kind", "shown"),
     [
         ("L", 70, "BMP", (70, 70, 70)),
         ("I;16", 0x4000, "PNG", (64, 64, 64)),
         ("I;16B", 0x4040, "TIFF", (64, 64, 64)),
+        ("I;16", 0x4000, "PPM", (64, 64, 64)),
         ("RGBA", (0, 0, 0, 0), "PNG", (255, 255, 255)),
         ("CMYK", (255, 0, 0, 0), "TIFF", (0, 255, 255)),
         ("RGB", (9, 8, 7), "GIF", (9, 8, 7)),
@@ -95,6 +102,8 @@ def test_scaling_keeps_the_proportions_and_the_original_size():
         ({"bytes": None, "path": "hf://datasets/a/b/c.png"}, "never fetched"),
         ("missing.png", "no file at"),
         ("/dev/zero", "no file at"),
+        (PIL.Image.new("I", (2, 2), 200), "no set value for white"),
+        (encoded(PIL.Image.new("F", (2, 2), 0.8), "TIFF"), "no set value for white"),
         (7, "an image is a path"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
