@@ -13,6 +13,7 @@ from support import walked_text
 
 from rollout import Constraint, ConstraintError, InputError, RolloutManager, Task, ThinkThenAnswer, read_run
 from rollout.cli import main
+from rollout.constraints import Choice, Sequence
 from rollout.evaluation import evaluate
 from rollout.grounding import Box, Boxes, iou_reward, read_boxes
 from rollout.grounding.metrics import Detections, Image, detection_metrics
@@ -106,6 +107,7 @@ def test_the_reward_is_that_of_the_best_matching():
         ({"width": 0}, "has no size"),
         ({"boxes": listed(("a", 30, 30, 10, 10))}, "not corners"),
         ({"boxes": listed(("a", 0, 0, 900, 900))}, "not corners"),
+        ({"boxes": listed(("a", 0.1, 0.1, 0.5, 1))}, "in shares of the image"),
         ({"boxes": listed((3, 0, 0, 9, 9))}, "is a name"),
         ({"frame": [5, 5]}, "outside the frame"),
     ],
@@ -181,6 +183,27 @@ def test_evaluate_reports_detection(model, tokenizer):
     assert "its constraint's frame" in found.causes["0"]
     unframed = replace(tasks[0], columns={name: value for name, value in tasks[0].columns.items() if name != "frame"})
     assert manager.generate([unframed])[0][0].reward == 1
+
+
+def test_the_frame_is_found_inside_other_constraints(model, tokenizer):
+    manager = RolloutManager.from_pretrained(model, tokenizer=tokenizer, reward_funcs=iou_reward)
+    whole = Boxes(["cat"], frame=(1, 1), min_boxes=1, max_boxes=1)
+    columns = {"boxes": listed(("cat", 0, 0, 100, 50)), "width": 100, "height": 50}
+    for constraint in (Sequence(["Boxes: ", whole]), Choice([whole, Sequence(["So: ", whole])])):
+        found = evaluate(manager, [Task("a", constraint, 80, columns=columns)])
+        assert (found.reward, found.detection["recall"]) == (1, 1)
+    (group,) = manager.generate([Task("a", Choice([whole, "none"]), 80, columns=columns)], 32, seed=0)
+    assert {t.reward for t in group if t.text != "none"} == {1}
+    with pytest.raises(InputError, match="several frames"):
+        manager.generate([Task("a", Choice([whole, Boxes(["dog"])]), 80, columns=columns)])
+
+
+def test_only_the_last_fork_of_an_episode_is_its_answer(manager):
+    columns = {"boxes": listed(("cat", 0, 0, 9, 9)), "width": 9, "height": 9}
+    (result,) = manager.stream([Task("a", Boxes(["cat"], frame=(1, 1), min_boxes=1, max_boxes=1), 60, columns=columns)])
+    detections = Detections(manager.vocabulary)
+    detections.add(replace(result, group=[replace(result.group[0], text="a tool call"), *result.group]))
+    assert detections.metrics()["recall"] == 1
 
 
 def test_the_commands_ground_the_rows_of_a_csv_file(model_folder, tmp_path, monkeypatch, capsys):

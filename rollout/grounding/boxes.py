@@ -10,7 +10,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from rollout.columns import is_blank
-from rollout.constraints import Constraint, ThinkThenAnswer
+from rollout.constraints import Choice, Constraint, ThinkThenAnswer
+from rollout.constraints import Sequence as Parts
 from rollout.constraints.boxes import GRID, Boxes
 from rollout.errors import InputError
 from rollout.images.messages import image_parts
@@ -76,6 +77,10 @@ class Truth(NamedTuple):
                 raise InputError(f"a true box's label is a name, not {box.label!r}")
             if not (_within(box.x1, box.x2, width) and _within(box.y1, box.y2, height)):
                 raise InputError(f"the true {box} is not corners in the pixels of a {width} by {height} image")
+        if truth.boxes and max(max(box.x2, box.y2) for box in truth.boxes) <= 1 < min(width, height):
+            raise InputError(
+                f"the true {truth.boxes[0]} is in shares of the image; give pixels, of {width} by {height}"
+            )
         return truth
 
     def answer(self, text: str) -> list[Box]:
@@ -84,14 +89,18 @@ class Truth(NamedTuple):
 
 def with_geometry(task: Task) -> Task:
     """A task that asks for boxes, with its constraint's frame and its one image's original size among its columns."""
-    if (constraint := boxes_of(task.constraint)) is None:
+    frames = {ending.frame for ending in endings(task.constraint) if isinstance(ending, Boxes)}
+    if not frames:
         return task
+    if len(frames) > 1:
+        raise InputError(f"its constraint has several frames, {sorted(frames)}, so an answer cannot be mapped back")
+    (frame,) = frames
     columns, images = dict(task.columns), [part["image"] for part in image_parts(task.prompt)]
     if not is_blank(columns.get("frame")):
-        if _numbers(columns["frame"]) != list(constraint.frame):
-            raise InputError(f"its constraint's frame is {list(constraint.frame)}, but its `frame` column is another")
-    elif constraint.frame != GRID or "frame" in columns:
-        columns["frame"] = list(constraint.frame)
+        if _numbers(columns["frame"]) != list(frame):
+            raise InputError(f"its constraint's frame is {list(frame)}, but its `frame` column is another")
+    elif frame != GRID or "frame" in columns:
+        columns["frame"] = list(frame)
     if len(images) == 1:
         (width, height), given = images[0].original_size, [columns.get("width"), columns.get("height")]
         if all(map(is_blank, given)):
@@ -101,10 +110,15 @@ def with_geometry(task: Task) -> Task:
     return replace(task, columns=columns)
 
 
-def boxes_of(constraint: Constraint | str | None) -> Boxes | None:
+def endings(constraint: Constraint | str | None) -> list[Constraint | str | None]:
+    """The parts with which an answer can end."""
     if isinstance(constraint, ThinkThenAnswer):
-        return boxes_of(constraint.answer)
-    return constraint if isinstance(constraint, Boxes) else None
+        return endings(constraint.answer)
+    if isinstance(constraint, Parts):
+        return endings(constraint.parts[-1])
+    if isinstance(constraint, Choice):
+        return [ending for option in constraint.options for ending in endings(option)]
+    return [constraint]
 
 
 def _numbers(value: Any) -> list[float] | None:

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rollout.constraints import Vocabulary
-from rollout.constraints.boxes import MAX_BOXES
-from rollout.grounding.boxes import BOX, Box, Truth, boxes_of
+from rollout.constraints.boxes import MAX_BOXES, Boxes
+from rollout.grounding.boxes import BOX, Box, Truth, endings
+from rollout.outcomes import outcomes
 from rollout.types import Result, Trajectory
 
 
@@ -29,10 +30,12 @@ class Detections:
         self._images: dict[tuple[int, int], Image] = {}
 
     def add(self, result: Result) -> None:
-        if not (result.group and boxes_of(result.task.constraint)) or "boxes" not in result.task.columns:
+        if not result.group or "boxes" not in result.task.columns:
+            return
+        if not all(isinstance(ending, Boxes) for ending in endings(result.task.constraint)):
             return
         truth = Truth.of(result.task.columns)
-        for t in result.group:
+        for t in (sample.trajectories[-1] for sample in outcomes(result.group)):
             found = truth.answer(t.text)
             self._images[result.index, t.sample] = Image(truth.boxes, found, self._scores(t, len(found)))
 
