@@ -35,7 +35,7 @@ def group_advantages(group: Sequence[Trajectory], *, normalize: bool = True, bud
     known = rewards[list(episodes.values())]
     known = known[~np.isnan(known)]
     if not len(known):
-        raise RewardError(f"task {group[0].task_id} has no reward: {group[0].error or 'no reward function applied'}")
+        raise _no_reward(group[0])
     if known.min() == known.max():
         return np.zeros(len(group), np.float32)
     scale = known.std(ddof=1) + 1e-4 if normalize else 1.0
@@ -46,12 +46,14 @@ def token_rewards(trajectory: Trajectory, budget_penalty: float = 0.0) -> Floats
     """Aligned with `token_ids`: the reward on the last *sampled* token, since the very last is usually forced."""
     reward = shaped_reward(trajectory, budget_penalty)
     if reward is None:
-        raise RewardError(
-            f"task {trajectory.task_id} has no reward: {trajectory.error or 'no reward function applied'}"
-        )
+        raise _no_reward(trajectory)
     rewards = np.zeros(len(trajectory.token_ids), np.float32)
     rewards[np.flatnonzero(trajectory.loss_mask)[-1:]] = reward
     return rewards
+
+
+def _no_reward(t: Trajectory) -> RewardError:
+    return RewardError(f"task {t.task_id} has no reward: {t.error or 'no reward function applied'}")
 
 
 def gae(rewards: ArrayLike, values: ArrayLike, gamma: float = 1.0, lam: float = 0.95) -> tuple[Floats, Floats]:

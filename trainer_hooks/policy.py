@@ -44,7 +44,13 @@ def policy_logprobs(
 def reference_logprobs(model: Any, tokenizer: Any, trajectories: Sequence[Trajectory]) -> list[Tensor]:
     """As `policy_logprobs`, without gradients or dropout. A peft model's reference is its base model."""
     model = unwrap(model)
-    with model.disable_adapter() if hasattr(model, "disable_adapter") else nullcontext(), evaluating(model):
+    is_peft = hasattr(model, "disable_adapter")
+    if not is_peft and hasattr(model, "peft_config") and any(weight.requires_grad for weight in model.parameters()):
+        raise ModelError(
+            "the model has trainable adapters but is no PeftModel, so it would be its own reference; "
+            "pass the result of `peft.get_peft_model`, or a frozen model"
+        )
+    with model.disable_adapter() if is_peft else nullcontext(), evaluating(model):
         return policy_logprobs(model, tokenizer, trajectories)
 
 
@@ -135,29 +141,33 @@ def _showing(features: ImageFeatures, inputs: dict[str, Any]) -> Iterator[dict[s
 
 
 def _forward(model: Any, inputs: dict[str, Any]) -> tuple[Tensor, Any]:
-    """The hidden states that reach the output layer, as [place, channel]. That layer gets only the first one."""
+    """The hidden states that reach the output layer, as [place, channel]. That layer gets only a probe."""
     bare, captured = unwrap(model), []
+
+    def probe(hidden: Tensor) -> Tensor:
+        return torch.cat([hidden[:1, :1], 32 * hidden[:1, :1]], 1)  # a soft cap shows only on large logits
 
     def capture(_: Any, arguments: tuple[Tensor, ...]) -> tuple[Tensor]:
         captured.append(arguments[0])
-        return (arguments[0][:1, :1],)
+        return (probe(arguments[0]),)
 
     with bare.get_output_embeddings().register_forward_pre_hook(capture):
         output = model(**inputs, use_cache=False)
     if len(captured) != 1 or captured[0].shape[:2] != inputs["input_ids"].shape:
         raise ModelError(f"{type(bare).__name__} does not pass one hidden state for each token to its output layer")
-    hidden = captured[0].flatten(0, 1)
     if not takes_trees(bare):
         with torch.no_grad():
-            own, found = output.logits[0].float(), _project(bare, hidden[:1], None).float()
-        if own.shape != found.shape or (own - found).abs().max() > 0.02 * own.abs().max():
+            own, found = output.logits[0].float(), _project(bare, probe(captured[0])[0], None).float()
+        if own.shape != found.shape or ((own - found).abs().amax(1) > 0.02 * own.abs().amax(1)).any():
             raise ModelError(f"{type(bare).__name__} changes its logits after the output layer in an unknown way")
-    return hidden, output
+    return captured[0].flatten(0, 1), output
 
 
 def _project(model: Any, hidden: Tensor, columns: Tensor | None) -> Tensor:
     """The output layer, and what the model's own forward does to its result."""
     logits, config = head_logits(model.get_output_embeddings(), hidden, columns), model.config.get_text_config()
+    if model.config.model_type in IMAGE_MODEL_TYPES:  # these have their own output layer, not their language model's
+        return logits
     if scale := getattr(config, "logit_scale", None):
         logits = logits * scale
     if scaling := getattr(config, "logits_scaling", None):

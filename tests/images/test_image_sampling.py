@@ -36,6 +36,7 @@ KINDS = [
     ("llava_next", "qwen2", {}, TreeRunner),
     ("idefics3", "qwen3", {}, TreeRunner),
     ("llava", "olmo", {}, PlainRunner),
+    ("llava", "gemma2", {}, PlainRunner),  # whose soft cap LLaVA does not apply
 ]
 
 
@@ -155,6 +156,7 @@ def test_every_way_to_give_an_image_gives_the_same_prompt(vlm, processor, tmp_pa
     asked = {"type": "text", "text": "name"}
     tasks = [Task([{"role": "user", "content": [part, asked]}]) for part in parts] + [
         Task(chat(picture, "name")),
+        Task([{"role": "user", "content": [parts[0], asked]}], columns={"image": png}),
         Task("name", columns={"Image": {"bytes": png, "path": "elsewhere.png"}}),
         Task([{"role": "user", "content": "name"}], columns={"images": ["a.png"], "image": None}),
         Task([{"role": "user", "content": [{"type": "image"}, asked]}], columns={"image": picture}),
@@ -169,6 +171,8 @@ def test_every_way_to_give_an_image_gives_the_same_prompt(vlm, processor, tmp_pa
         (Task(chat(noise(9, 9), b"no image")), "image 2: it is not an image"),
         (Task("a", columns={"image": "http://127.0.0.1:9/a.png"}), "never fetched"),
         (Task("a", columns={"jpg": {"bytes": b"a", "path": None}}), "would not see its 'jpg'"),
+        (Task("a", columns={"frames": [noise(9, 9)]}), "would not see its 'frames'"),
+        (Task(chat(noise(9, 9), "And this?"), columns={"image": noise(9, 9, 1)}), "not see the image in its column"),
         (Task(chat(None)), "1 image parts of its messages name no image, and its columns hold 0"),
         (Task("a", columns={"image": b"a", "images": [b"b"]}), "two image columns"),
         (Task("a", columns={"images": [b"a"] * 257}), "the limit is 256"),

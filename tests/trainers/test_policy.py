@@ -118,6 +118,14 @@ def test_other_architectures_are_padded(tokenizer):
         policy_logprobs(model, tokenizer, trajectories)
 
 
+def test_an_unknown_soft_cap_is_noticed_though_the_first_logits_are_far_below_it(tokenizer):
+    model = tiny_model(tokenizer, "bloom")
+    trajectories = sample(model, tokenizer, TASKS[2:])
+    model.register_forward_hook(lambda _, __, output: replace(output, logits=(output.logits / 50).tanh() * 50))
+    with pytest.raises(ModelError, match="changes its logits"):
+        policy_logprobs(model, tokenizer, trajectories)
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_a_packed_token_sees_exactly_its_prefix(model, seed):
     rng = np.random.default_rng(seed)
@@ -145,6 +153,15 @@ def test_a_padded_batch(model, tokenizer):
             t.loss_mask.sum(),
             t.logprobs.tolist(),
         )
+
+
+def test_a_policy_with_adapters_is_not_taken_for_its_own_reference(tokenizer):
+    model = tiny_model(tokenizer)
+    model.add_adapter(LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+    trajectories = sample(model, tokenizer, TASKS[2:3])
+    with pytest.raises(ModelError, match="its own reference"):
+        reference_logprobs(model, tokenizer, trajectories)
+    assert_as_sampled(reference_logprobs(model.requires_grad_(False), tokenizer, trajectories), trajectories)
 
 
 @pytest.mark.parametrize("lora", [False, True])
