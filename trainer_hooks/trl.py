@@ -75,7 +75,8 @@ class _Reachable(_Base):  # type: ignore[misc]
         self._scoring: list[Trajectory] = []  # the rows of the tensors that TRL is about to ask logprobs for
         self._unshuffled: Row | None = None
         self.trajectories: list[Trajectory] = []  # this process's latest batch
-        if budget_penalty:
+        self._penalises = bool(budget_penalty)
+        if self._penalises:
             self.reward_funcs: list[Any] = [*self.reward_funcs, self._budget_rewards]
             self.reward_func_names: list[str] = [*self.reward_func_names, "closed_by_budget"]
             self.reward_processing_classes: list[Any] = [*self.reward_processing_classes, None]
@@ -114,6 +115,7 @@ class _Reachable(_Base):  # type: ignore[misc]
         if self._sampled_at not in (None, step):
             manager.update_weights()  # it shares the model, so there is nothing to copy
         self._sampled_at = step
+        self.eos_token_ids = list(manager.vocabulary.end_token_ids)  # TRL takes any other ending for a truncation
         # TRL repeats each prompt, and a group may be cut between two processes.
         runs = [list(run) for _, run in groupby(map(self._task, prompt_ids, self._rows))]
         groups: dict[int, list[Trajectory]] = {}
@@ -144,6 +146,8 @@ class _Reachable(_Base):  # type: ignore[misc]
 
     def _calculate_rewards(self, inputs: Any, prompts: Any, completions: Any, completion_ids_list: Any) -> Any:
         rewards = super()._calculate_rewards(inputs, prompts, completions, completion_ids_list)
+        if self._penalises:  # a penalty alone is no reward: TRL leaves a row without any out of its group's baseline
+            rewards[rewards[:, :-1].isnan().all(1), -1] = torch.nan
         own = rewards.split(len(prompts))[self.accelerator.process_index].cpu()
         totals = [None if row.isnan().all() else (row * self.reward_weights.cpu()).nansum().item() for row in own]
         self.trajectories = [replace(t, reward=total) for t, total in zip(self.trajectories, totals, strict=True)]
@@ -152,6 +156,10 @@ class _Reachable(_Base):  # type: ignore[misc]
     def _generate_and_score_completions(self, inputs: list[Row]) -> Row:
         self._rows = inputs
         batch: Row = super()._generate_and_score_completions(inputs)
+        if self.mask_truncated_completions:  # TRL looks for a missing end token, and here each completion has one
+            cut = [row for row, t in enumerate(self.trajectories) if t.finish_reason == "budget"]
+            for name in batch.keys() & {"completion_mask", "old_logps"}:  # the second is RLOO's sum under the first
+                batch[name][cut] = 0
         batch["trajectories"] = self.trajectories  # TRL shuffles and splits a list along with the tensors
         if self.model.training:
             self._unshuffled, self._train_sampled_at = batch, self.state.global_step
@@ -205,10 +213,10 @@ class _Reachable(_Base):  # type: ignore[misc]
         return completions(logprobs), entropies, torch.stack(aux_losses).mean() if aux_losses else None
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        super().log(logs, start_time)  # first, since before any training it is what starts the wandb run
         if "wandb" in (self.args.report_to or ()) and self.accelerator.is_main_process and self.trajectories:
             logger = WandbLogger(self.manager)
-            logger.run.log(logger.samples(self.trajectories), commit=False)
-        super().log(logs, start_time)
+            logger.run.log(logger.samples(self.trajectories) | {"train/global_step": self.state.global_step})
 
 
 class GRPOTrainer(_Reachable, trl.GRPOTrainer):  # type: ignore[misc, name-defined]

@@ -123,6 +123,12 @@ def test_wandb_is_off_until_it_is_turned_on(manager, model, tokenizer, group, wa
     assert [row[table["columns"].index("completion")] for row in table["data"]] == [t.text for t in group]
 
 
+def test_trl_evaluates_into_wandb_before_any_training(model_folder, wandb_folder):
+    config, data = toy.config("GRPO", wandb_folder / "out", report_to="wandb"), toy.dataset(toy.ROWS)
+    trainer_hooks.trl.GRPOTrainer(model_folder, toy.reward, config, data, data, constraint=toy.CONSTRAINT).evaluate()
+    assert len(logged_tables(wandb_folder)) == 1
+
+
 def test_trl_logs_into_the_trainers_own_run(model_folder, wandb_folder):
     config = toy.config("GRPO", wandb_folder / "out", report_to="wandb", max_steps=2)
     trainer_hooks.trl.GRPOTrainer(model_folder, toy.reward, config, toy.dataset(), constraint=toy.CONSTRAINT).train()

@@ -18,7 +18,7 @@ from support import PERSON, plain_logprobs, tiny_model, validator
 from transformers import TrainerCallback
 
 import trainer_hooks.trl as hooks
-from rollout import BudgetError, InputError, JsonSchema, RolloutManager, Task
+from rollout import BudgetError, InputError, JsonSchema, Regex, RolloutManager, Task
 from rollout.backends.embedded.runners import TreeRunner
 
 
@@ -172,6 +172,26 @@ def test_the_budget_penalty_callbacks_and_evaluation(make):
         0.5 if t.finish_reason == "budget" else 1 for t in trainer.trajectories
     ]
     assert toy.logged(trainer, "eval_rollout/logprob_gap")[0] < 1e-4
+
+
+@pytest.mark.parametrize("kind", ["GRPO", "RLOO"])
+def test_the_budget_penalty_does_not_score_a_completion_that_has_no_reward(make, kind):
+    trainer = make(kind, rewards=lambda **_: [1.0, 1.0, 1.0, None], constraint=toy.CONSTRAINT, budget_penalty=0.5)
+    assert trainer._generate_and_score_completions(toy.ROWS[:1] * 4)["advantages"].tolist() == [0] * 4
+    assert [t.reward for t in trainer.trajectories] == [1, 1, 1, None]
+
+
+@pytest.mark.parametrize("kind", ["GRPO", "RLOO"])
+def test_truncated_means_closed_by_the_budget_whatever_the_end_token(make, kind):
+    trainer = make(kind, settings={"mask_truncated_completions": True}, constraint=Regex("[0-4]|[5-9]+"), budget=4)
+    batch = trainer._generate_and_score_completions(toy.ROWS[:1] * 32)
+    reasons = [t.finish_reason for t in trainer.trajectories]
+    assert len({t.token_ids[-1] for t in trainer.trajectories if t.finish_reason == "stop"}) == 2
+    assert "budget" in reasons
+    assert batch["completion_mask"].any(1).tolist() == [reason == "stop" for reason in reasons]
+    trainer.train()
+    assert set(toy.logged(trainer, "completions/clipped_ratio")) == {0}
+    assert set(toy.logged(trainer, "clip_ratio/region_mean")) == {0}
 
 
 def test_a_resumed_run_ends_with_the_same_weights(make, tmp_path):
