@@ -53,7 +53,7 @@ def read_adapter(
             whole[name] = value
     if not factors:
         raise ModelError("lora= was given, but the weights hold no LoRA factors")
-    updates = {}
+    updates, has_conv1d = {}, _has_conv1d(base)
     for (module, is_embedding), pair in factors.items():
         target, a, b = base.get(f"{module}.weight"), pair.get("A"), pair.get("B")
         if target is None or target.ndim != 2 or not target.is_floating_point():
@@ -68,6 +68,8 @@ def read_adapter(
                 f"{module} needs factors A and B of rank {rank} that fit a weight of shape {tuple(target.shape)}, "
                 f"with fan_in_fan_out={transposed}"
             )
+        if inputs == outputs and not transposed and has_conv1d:  # peft's flag is that of its last layer
+            raise ModelError(f"{module} may be a Conv1D layer, but fan_in_fan_out is off, as beside a linear layer")
         alpha = _for_module(module, settings.get("alpha_pattern"), settings["lora_alpha"])
         scale = alpha / (math.sqrt(rank) if settings.get("use_rslora") else rank)
         updates[f"{module}.weight"] = Update(a.T, b.T, scale) if transposed else Update(b, a, scale)
@@ -82,6 +84,12 @@ def read_adapter(
         elif kind == "weight" and weight.ndim == 2 and _is_target(module, settings) and name not in updates:
             raise ModelError(f"the adapter lacks the factors of {module}, which it trains")
     return whole, updates
+
+
+def _has_conv1d(base: Mapping[str, Tensor]) -> bool:
+    """A linear layer's bias fits its weight's rows, and that of transformers' `Conv1D` its columns."""
+    pairs = ((base.get(name.removesuffix("bias") + "weight"), bias) for name, bias in base.items())
+    return any(weight is not None and weight.shape[:1] != bias.shape == weight.shape[1:] for weight, bias in pairs)
 
 
 def _is_target(module: str, settings: Mapping[str, Any]) -> bool:

@@ -267,6 +267,14 @@ def test_an_adapter_that_cannot_be_merged_exactly_is_refused(tokenizer, settings
         )
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_square_conv1d_beside_a_linear_layer_is_not_merged_transposed(tokenizer):
+    base = tiny_model(tokenizer, "gpt2", tie_word_embeddings=False)
+    adapted = trained(base, 0, target_modules=["attn.c_proj", "lm_head"])
+    with pytest.raises(ModelError, match="c_proj may be a Conv1D layer"):
+        submit_adapter(WeightMerger(base.state_dict()), "a", adapted, 1)
+
+
 def test_a_broken_adapter_is_refused_and_leaves_no_trace(model):
     merger, adapted = WeightMerger(model.state_dict()), trained(model, 0, target_modules=["k_proj"])
     state, config = peft.get_peft_model_state_dict(adapted), adapted.peft_config["default"].to_dict()
