@@ -36,7 +36,7 @@ class ReachabilityLogitsProcessor(LogitsProcessor):
         end_token_ids: Iterable[int] = (),
     ) -> None:
         constraints = list(constraint) if isinstance(constraint, list | tuple) else [constraint]
-        budgets = [budget] if isinstance(budget, Integral) or not isinstance(budget, Iterable) else list(budget)
+        budgets: Any = [budget] if isinstance(budget, Integral) or not isinstance(budget, Iterable) else list(budget)
         prompts = max(len(constraints), len(budgets))
         if {len(constraints), len(budgets)} - {1, prompts} or not prompts:
             raise InputError(f"{len(constraints)} constraints do not match {len(budgets)} budgets")
@@ -47,9 +47,11 @@ class ReachabilityLogitsProcessor(LogitsProcessor):
             self.vocabulary = Vocabulary.from_tokenizer(tokenizer, end_token_ids)
         self._starts = []
         for row in range(prompts):
-            chosen: Any = constraints[row % len(constraints)] or FreeText()
+            chosen = constraints[row % len(constraints)]
             try:
-                self._starts.append(chosen.compile(self.vocabulary).start(budgets[row % len(budgets)]))
+                if not isinstance(chosen, Constraint | None):
+                    raise InputError(f"{chosen!r:.80} is not a constraint; wrap it in JsonSchema, Regex or Choice")
+                self._starts.append((chosen or FreeText()).compile(self.vocabulary).start(budgets[row % len(budgets)]))
             except RolloutError as error:
                 raise type(error)(f"row {row}: {error}") from None
         self.max_new_tokens = max(cursor.remaining for cursor in self._starts)

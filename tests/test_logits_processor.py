@@ -112,5 +112,7 @@ def test_mistakes_are_named(model, tokenizer):
         ReachabilityLogitsProcessor(tokenizer, JsonSchema(PERSON), [30, 2])
     with pytest.raises(InputError, match="2 constraints do not match 3 budgets"):
         ReachabilityLogitsProcessor(tokenizer, [None, None], [5, 5, 5])
+    with pytest.raises(InputError, match=r"row 0: \{\} is not a constraint"):
+        ReachabilityLogitsProcessor(tokenizer, {}, 30)
     with pytest.raises(InputError, match="2 rows"):
         generate(model, tokenizer, [ReachabilityLogitsProcessor(tokenizer, None, [5, 5, 5])], PROMPTS)
