@@ -97,7 +97,7 @@ def test_refused_tasks_are_delivered_and_failures_raised(manager):
 def test_leaving_stops_its_threads_and_frees_the_manager(manager):
     def threads():
         """Once the reward calls under way have returned. Each has a thread of its own."""
-        asyncio.run_coroutine_threadsafe(asyncio.sleep(0.2), _supervisor()).result()
+        _supervisor().submit(asyncio.sleep(0.2)).result()
         for thread in threading.enumerate():
             if thread.name == "reward":
                 thread.join(5)

@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import multiprocessing
+import sys
 import threading
 from contextlib import suppress
 from dataclasses import dataclass
@@ -59,6 +61,27 @@ def test_a_tool_that_swallows_its_cancellation_still_times_out(tokenizer):
 
     assert seen(tokenizer, stubborn, timeout=0.05) == "Error: stubborn timed out after 0.05 s"
     release.set()
+
+
+def test_an_exit_in_a_task_of_a_tool_stops_only_that_call(tokenizer):
+    async def program():
+        sys.exit(3)
+
+    async def run():
+        await asyncio.gather(program())
+
+    assert seen(tokenizer, run) == "Error: RuntimeError: SystemExit: 3"
+
+
+def test_episodes_run_in_a_forked_process(tokenizer):
+    def paid():
+        assert play(tokenizer, ["yes"], Paying)[0].reward == 1
+
+    paid()
+    child = multiprocessing.get_context("fork").Process(target=paid, daemon=True)
+    child.start()
+    child.join(30)
+    assert child.exitcode == 0
 
 
 def test_constructors_may_be_slow_or_async(tokenizer):

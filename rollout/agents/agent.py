@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-import threading
 from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import closing
 from dataclasses import replace
-from functools import cache, lru_cache
+from functools import lru_cache, partial
 from itertools import islice
 from typing import Any
 
@@ -24,7 +23,11 @@ from rollout.constraints.tools import ToolFormat
 from rollout.errors import BackendError, InputError, RolloutError
 from rollout.manager import RolloutManager
 from rollout.preparing import Prepared
+from rollout.threads import LoopThread, PerProcess
 from rollout.types import Result, Sampling, Task, Trajectory, is_count
+
+# One loop for all episodes: async tools' clients are bound to a loop, and the caller may be inside another.
+_event_loop = PerProcess(partial(LoopThread, "episodes"))
 
 
 class Agent:
@@ -120,14 +123,14 @@ class Agent:
             try:
                 while True:
                     for item in islice(items, most - len(running)):
-                        running.add(asyncio.run_coroutine_threadsafe(play(item), _event_loop()))
+                        running.add(_event_loop().submit(play(item)))
                     if not running:
                         return
                     done, running = wait(running, return_when=FIRST_COMPLETED)
                     for future in done:
                         yield recording.record(self.manager.trie, future.result()) if record else future.result()
             finally:
-                asyncio.run_coroutine_threadsafe(stop(), _event_loop()).result()
+                _event_loop().submit(stop()).result()
 
     async def _group(self, submit: Callable[[Request], Pending], item: Prepared) -> Result:
         result, request = item
@@ -177,11 +180,3 @@ async def _cancel(tasks: Iterable[asyncio.Task[Any]]) -> None:
         if not task.cancelling():  # a second time would cut its clean-up short
             task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)
-
-
-@cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """One loop for all episodes: async tools' clients are bound to a loop, and the caller may be inside another."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="episodes", daemon=True).start()
-    return loop

@@ -6,9 +6,7 @@ import asyncio
 import inspect
 import json
 import math
-import threading
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, Protocol
@@ -16,11 +14,11 @@ from typing import Any, Protocol
 from pydantic import TypeAdapter
 from pydantic_core import to_jsonable_python
 
-from rollout.backends.loop import settle
 from rollout.constraints import Constraint, ToolCalls
 from rollout.constraints.tools import ToolFormat
 from rollout.errors import InputError
 from rollout.redaction import describe
+from rollout.threads import start_thread
 from rollout.types import Task
 
 _RUNNING: set[asyncio.Task[str]] = set()  # an event loop holds its tasks only weakly
@@ -118,25 +116,24 @@ def _from_json(tool: Any) -> Callable[[Any], Any]:
 
 
 async def call(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Awaits a function of either kind. A plain one gets a thread, and none from a pool that hung calls could fill."""
+    """Awaits a function of either kind. A plain one gets a thread."""
     try:
         result = function(*arguments) if inspect.iscoroutinefunction(function) else await _threaded(function, arguments)
         return await result if inspect.isawaitable(result) else result
-    except (SystemExit, asyncio.CancelledError) as error:  # the first would stop the event loop, and every episode
+    except (SystemExit, asyncio.CancelledError) as error:  # neither may end the episode's task
         if (task := asyncio.current_task()) and task.cancelling():
             raise
         raise RuntimeError(describe(error)) from error
 
 
 async def _threaded(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-    future: Future[tuple[Any]] = Future()
-
-    def run() -> None:
+    def run() -> Any:
         try:
-            settle(future, (function(*arguments),))
+            return function(*arguments)
         except BaseException as error:  # asyncio cannot carry SystemExit or StopIteration to the caller
-            plain = isinstance(error, Exception) and not isinstance(error, StopIteration)
-            settle(future, error if plain else RuntimeError(describe(error)))
+            if isinstance(error, Exception) and not isinstance(error, StopIteration):
+                raise
+            raise RuntimeError(describe(error)) from error
 
-    threading.Thread(target=run, name="environment", daemon=True).start()
-    return (await asyncio.wrap_future(future))[0]
+    _, future = start_thread(run, "environment")
+    return await asyncio.wrap_future(future)

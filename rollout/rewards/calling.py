@@ -10,17 +10,16 @@ import asyncio
 import ctypes
 import inspect
 import math
-import os
 import signal
 import threading
 import time
 from collections.abc import Awaitable, Callable, Coroutine
-from concurrent.futures import Future, InvalidStateError
-from contextlib import suppress
-from functools import cache, partial
+from concurrent.futures import Future
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from rollout.redaction import describe
+from rollout.threads import LoopThread, Overdue, PerProcess, start_thread
 
 T = TypeVar("T")
 
@@ -34,10 +33,6 @@ class Failure(NamedTuple):
     hung: bool = False
 
 
-class _Overdue(BaseException):
-    """Raised inside a function that is past its deadline. `except Exception` does not swallow it."""
-
-
 def start(coroutine: Coroutine[Any, Any, T]) -> Future[T]:
     try:
         coroutine.send(None)
@@ -45,8 +40,7 @@ def start(coroutine: Coroutine[Any, Any, T]) -> Future[T]:
         future: Future[T] = Future()
         future.set_result(finished.value)
         return future
-    with _starting:
-        return asyncio.run_coroutine_threadsafe(coroutine, _supervisor())
+    return _supervisor().submit(coroutine)
 
 
 async def outcome(future: Future[T]) -> T:
@@ -124,7 +118,7 @@ class _Alarm:
     def _ring(self, *_: object) -> None:
         if time.monotonic() >= self._deadline:
             self._deadline = time.monotonic() + _GRACE
-            raise _Overdue
+            raise Overdue
 
     def _watch(self, main: int) -> None:
         while self._running.wait():
@@ -137,18 +131,7 @@ class _Alarm:
 
 
 async def _in_thread(function: Callable[[], T]) -> T:
-    """Unlike an executor's thread, this one does not keep the process from exiting."""
-    future: Future[T] = Future()
-
-    def work() -> None:
-        with suppress(InvalidStateError, _Overdue):
-            try:
-                future.set_result(function())
-            except BaseException as error:
-                future.set_exception(error)
-
-    thread = threading.Thread(target=work, name="reward", daemon=True)
-    thread.start()
+    thread, future = start_thread(function, "reward")
     try:
         return await asyncio.wrap_future(future)
     except asyncio.CancelledError:
@@ -159,22 +142,15 @@ async def _in_thread(function: Callable[[], T]) -> T:
 def _interrupt(thread: threading.Thread) -> None:
     """Ends a loop in Python code, which would compete for the GIL for ever. A thread that waits is left to wait."""
     if thread.ident and thread.is_alive():
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident), ctypes.py_object(_Overdue))
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident), ctypes.py_object(Overdue))
 
 
 class _Loop(asyncio.SelectorEventLoop):
-    """An event loop on a thread of its own."""
+    """Its `asyncio.to_thread` calls start at once, and are interrupted when they are cancelled."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self) -> None:
         super().__init__()
         self._slots = asyncio.Semaphore(_MAX_THREADS)
-        self.thread = threading.Thread(target=self._serve, name=name, daemon=True)
-        self.thread.start()
-
-    def _serve(self) -> None:
-        while True:
-            with suppress(SystemExit, KeyboardInterrupt, _Overdue):  # asyncio lets these out of a task
-                self.run_forever()
 
     def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Any:  # type: ignore[override]
         async def threaded() -> Any:
@@ -192,26 +168,21 @@ async def _awaited(value: Awaitable[Any], seconds: float) -> Any:
             return _failure(error)
 
     await _move_to_supervisor()
-    loop = _users_loop()
+    users = _users_loop()
     try:
-        return await asyncio.wait_for(outcome(asyncio.run_coroutine_threadsafe(guarded(), loop)), seconds)
+        return await asyncio.wait_for(outcome(users.submit(guarded())), seconds)
     except TimeoutError:
         answered = threading.Event()
-        loop.call_soon_threadsafe(answered.set)
+        users.loop.call_soon_threadsafe(answered.set)
         await asyncio.sleep(min(seconds, _GRACE))
-        if not answered.is_set() and loop is _users_loop():  # a function blocks it, so later calls get another
-            _users_loop.cache_clear()
-            _interrupt(loop.thread)
+        if not answered.is_set() and users is _users_loop():  # a function blocks it, so later calls get another
+            _users_loop.forget()
+            _interrupt(users.thread)
         raise
 
 
 _move_to_supervisor = partial(asyncio.sleep, 0)  # a bare yield, which needs no running loop
-_starting = threading.Lock()  # `cache` alone lets two threads each make a supervisor
-_alarm = cache(_Alarm)
-_supervisor = cache(partial(_Loop, "reward supervisor"))
+_alarm = PerProcess(_Alarm)
+_supervisor = PerProcess(partial(LoopThread, "reward supervisor"))
 # One loop for all async rewards: their clients are bound to a loop, and the caller may be inside another.
-_users_loop = cache(partial(_Loop, "async rewards"))
-
-if hasattr(os, "register_at_fork"):  # threads do not survive a fork
-    for _made in (_alarm, _supervisor, _users_loop):
-        os.register_at_fork(after_in_child=_made.cache_clear)
+_users_loop = PerProcess(partial(LoopThread, "async rewards", _Loop))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import threading
 from collections.abc import Callable, Coroutine, Mapping
 from concurrent.futures import Future
 from functools import partial
@@ -23,6 +22,7 @@ from rollout.backends.vllm.weights import Checkpoints, EngineWeights
 from rollout.constraints import Cursor, Vocabulary
 from rollout.errors import BackendError, InputError, loading
 from rollout.models import context_window, processor_for
+from rollout.threads import LoopThread
 from rollout.tokenizing import load_tokenizer
 from rollout.types import Sampling, is_count
 
@@ -54,9 +54,7 @@ class VllmBackend:
         self._checkpoints = Checkpoints(config, weights_dir)
         self._room = asyncio.Semaphore(self._max_samples)
         self._probing, self._unproven = asyncio.Lock(), False
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="vllm", daemon=True)
-        self._thread.start()
+        self._loop = LoopThread("vllm")
         try:
             window = self._wait(self._start(connect))
         except BaseException:
@@ -130,18 +128,16 @@ class VllmBackend:
         see_through(self._submit(self._weights.update(self._checkpoints.write(state_dict), version, check)))
 
     def close(self) -> None:
-        if not self._loop.is_closed():
+        if not self._loop.closed:
             self._wait(self._stop())
-            self._loop.call_soon_threadsafe(self._loop.stop)
-            self._thread.join()
             self._loop.close()
             self._checkpoints.close()
 
     def _submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
-        if self._loop.is_closed():
+        if self._loop.closed:
             work.close()
             raise BackendError("the manager has been closed")
-        return asyncio.run_coroutine_threadsafe(work, self._loop)
+        return self._loop.submit(work)
 
     def _wait(self, work: Coroutine[Any, Any, T]) -> T:
         return self._submit(work).result()
