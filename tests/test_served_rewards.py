@@ -7,7 +7,7 @@ import pytest
 from episodes import assert_trained_once_as_sampled
 from served import ADD, Client, forks, reciting, reply, serving, until
 
-from rollout import RolloutError, Server, read_run
+from rollout import BackendError, InputError, RolloutError, Server, read_run
 from rollout.runs import RunWriter
 
 
@@ -119,6 +119,24 @@ def test_an_idle_episode_whose_delivery_fails_is_delivered_later_and_once(tokeni
         Client(base_url=f"{server.url}/v1", api_key="none").say()
         until(lambda: finished)
     assert earned(tokenizer, finished) == [(None, ["one"])]
+
+
+@pytest.mark.parametrize("kind", [OSError, InputError, BackendError, RolloutError])
+def test_a_failed_delivery_is_the_servers_fault_whatever_it_raises(tokenizer, kind):
+    down, finished = [kind("down")], []
+
+    def deliver(result):
+        if down:
+            raise down.pop()
+        finished.append(result)
+
+    with Server(reciting(tokenizer, "one"), on_episode=deliver) as server:
+        client = Client(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
+        with pytest.raises(openai.APIStatusError) as caught:
+            client.reward(name := client.say().id, 1)
+        assert caught.value.status_code == 500
+        client.reward(name, 1)
+    assert earned(tokenizer, finished) == [(1, ["one"])]
 
 
 def test_an_episode_that_cannot_be_saved_holds_up_no_other(tokenizer, tmp_path):

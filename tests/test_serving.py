@@ -24,9 +24,9 @@ from episodes import (
 )
 from pydantic import BaseModel
 from served import ADD, ASK, Client, forks, reciting, serving, tool_loop, until
-from support import PERSON, TEMPLATE, validator
+from support import PERSON, TEMPLATE, tiny_model, validator
 
-from rollout import BackendError, RolloutManager, TrajectoryTrie, read_run
+from rollout import BackendError, RolloutManager, Task, TrajectoryTrie, read_run
 from rollout.agents.chat import ChatFormat
 from rollout.cli import main
 from rollout.serving import Server, ledger, routes
@@ -214,6 +214,7 @@ def test_what_cannot_be_served_is_refused_in_openais_shape(manager):
         ({"frequency_penalty": 0.5}, "frequency_penalty is not supported"),
         ({"top_logprobs": 2}, "top_logprobs is not supported"),
         ({"extra_body": {"min_p": 0.1}}, "min_p is not supported"),
+        ({"web_search_options": {}}, "web_search_options is not supported"),
         ({"messages": image}, "messages.0.content.0"),
         ({"messages": []}, "messages: "),
         ({"messages": [{"role": "user", "content": "x" * 10**6}]}, "characters exceeds"),
@@ -250,6 +251,28 @@ def test_what_asks_for_nothing_is_accepted_and_changes_nothing(manager):
     with serving(manager) as (client, _):
         plain = client.say([*ASK, said, *ASK], seed=0, max_tokens=9)
         assert client.say([*ASK, said | extras, *ASK], seed=0, max_tokens=9, extra_body=idle).choices == plain.choices
+
+
+def test_text_parts_give_the_prompt_that_the_manager_gives_them(manager):
+    chat = [{"role": "user", "content": [{"type": "text", "text": text} for text in ("yes", "no")]}]
+    with serving(manager) as (client, finished):
+        client.say(chat, max_tokens=1)
+    ((direct,),) = manager.generate([Task(chat, budget=1)])
+    assert forks(finished)[0].token_ids[:-1].tolist() == direct.token_ids[:-1].tolist()
+
+
+def test_with_usage_asked_for_every_chunk_has_the_field(manager):
+    with serving(manager) as (client, _):
+        *pieces, last = client.say(max_tokens=3, stream=True, stream_options={"include_usage": True})
+    assert {piece.to_dict()["usage"] for piece in pieces} == {None}
+    assert last.usage.completion_tokens == 3
+
+
+def test_a_model_that_has_diverged_is_not_the_clients_fault(tokenizer):
+    manager = RolloutManager.from_pretrained(tiny_model(tokenizer), tokenizer=tokenizer)
+    manager.backend.model.model.norm.weight.data.fill_(np.nan)
+    with serving(manager) as (client, _), pytest.raises(openai.InternalServerError, match="NaN"):
+        client.say()
 
 
 def test_huge_arguments_are_refused_without_being_encoded(manager, monkeypatch):

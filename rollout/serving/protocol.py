@@ -37,7 +37,8 @@ class _Model(BaseModel):
 
     @classmethod
     def _is_idle(cls, name: str, value: Any) -> bool:
-        if isinstance(value, dict) and name not in cls.model_fields and name != "schema":
+        # An empty schema allows any document, and empty search options ask for a search.
+        if isinstance(value, dict) and name not in (*cls.model_fields, "schema", "web_search_options"):
             return all(item is None for item in value.values())
         return value is None or value in cls.neutral.get(name, ())
 
@@ -78,7 +79,7 @@ class ChatMessage(_Model):
     neutral = {"annotations": ([],), "refusal": ("",), "images": ([],), "thinking_blocks": ([],)}
 
     def for_template(self) -> dict[str, Any]:
-        text = self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
+        text = self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
         calls = [(c.id, c.function.name, read_arguments(c.function.arguments)) for c in self.tool_calls]
         more = {name: value for name in ("name", "tool_call_id", "reasoning_content") if (value := getattr(self, name))}
         return call_message(text, calls) | {"role": "system" if self.role == "developer" else self.role} | more

@@ -11,7 +11,7 @@ from typing import Any
 
 from rollout.agents.turns import Parts
 from rollout.constraints import Vocabulary
-from rollout.errors import BackendError, RolloutError, TrieFullError
+from rollout.errors import BackendError, ModelError, RolloutError, TrieFullError
 from rollout.serving.protocol import ApiError
 from rollout.serving.service import Answer, Job
 from rollout.types import Trajectory
@@ -24,9 +24,15 @@ logger = logging.getLogger(__name__)
 def as_api_error(error: BaseException) -> ApiError:
     if isinstance(error, ApiError):
         return error
+    if isinstance(error, ModelError):  # a ValueError, but no client can mend it
+        return ApiError(500, str(error))
     if isinstance(error, RolloutError):
         status = 400 if isinstance(error, ValueError) else 502 if isinstance(error, BackendError) else 503
         return ApiError(status, str(error), "trie_full" if isinstance(error, TrieFullError) else None)
+    return internal_error(error)
+
+
+def internal_error(error: BaseException) -> ApiError:
     logger.error("a request failed", exc_info=error)
     return ApiError(500, f"the server failed with {type(error).__name__}; its log has the cause")
 
@@ -62,6 +68,7 @@ class _Streamed:
 async def chunks(job: Job, vocabulary: Vocabulary) -> AsyncIterator[str]:
     """Server-sent events. Text goes out as it is sampled, and tool calls when they are complete."""
     heading, streams = _heading(job, "chat.completion.chunk"), [_Streamed() for _ in range(job.body.n)]
+    heading |= {"usage": None} if job.body.stream_options.include_usage else {}
 
     def event(index: int, delta: Json, **more: Any) -> str:
         return _event(heading | {"choices": [{"index": index, "delta": delta, "finish_reason": None, **more}]})

@@ -14,6 +14,7 @@ from fastapi.responses import JSONResponse, Response, StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from rollout.errors import RolloutError
 from rollout.serving import responses
 from rollout.serving.protocol import ApiError, ChatRequest, RewardRequest, parse
 from rollout.serving.service import Job, Service
@@ -79,7 +80,10 @@ def create_app(service: Service, api_key: str | None) -> FastAPI:
     @route("POST", "/v1/episodes/{name:path}/reward")
     async def reward(request: Request) -> Response:
         value = parse(RewardRequest, await _read(request)).reward
-        forks = ledger.reward(request.path_params["name"], value)
+        try:
+            forks = ledger.reward(request.path_params["name"], value)
+        except RolloutError as error:  # from `on_episode`, so its kind says nothing about this request
+            raise responses.internal_error(error) from error
         turns = sum(len(t.turns) for t in forks)
         return JSONResponse({"task_id": forks[0].task_id, "sample": forks[0].sample, "reward": value, "turns": turns})
 
