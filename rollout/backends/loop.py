@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
 from contextlib import suppress
-from typing import Any, TypeAlias
+from typing import Any, Generic, Self, TypeAlias, TypeVar
 
 from rollout.backends import Backend, Finished, Request, Sample, Session, Take
 from rollout.errors import RolloutError
@@ -15,6 +15,7 @@ from rollout.errors import RolloutError
 PAUSE = 0.01  # the most seconds that a step waits for results, during which it sees no new request or update
 
 Pending: TypeAlias = Future[list[Sample]]
+Call = TypeVar("Call")
 
 
 def settle(future: Future[Any], outcome: Any) -> None:
@@ -127,35 +128,42 @@ class SamplingLoop:
         return None
 
 
-class LoopSession:
-    """A session whose requests run on a loop, beside those of other callers."""
+class RemoteSession(Session, Generic[Call]):
+    """Its requests run elsewhere, so leaving its `with` block has to cancel them."""
 
-    def __init__(self, submit: Callable[[Request], Pending], max_samples: int = 1024) -> None:
-        self._submit, self._room = submit, max_samples
-        self._futures: dict[Request, Pending] = {}
+    def __init__(self) -> None:
+        self._calls: dict[Request, Call] = {}
 
-    def __enter__(self) -> LoopSession:
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for request in list(self._futures):
+        for request in list(self._calls):
             self.cancel(request)
+
+    def interrupt(self) -> None:
+        """Whatever runs the requests interrupts them."""
+
+
+class LoopSession(RemoteSession[Pending]):
+    """A session whose requests run on a loop, beside those of other callers."""
+
+    def __init__(self, submit: Callable[[Request], Pending], max_samples: int = 1024) -> None:
+        super().__init__()
+        self._submit, self._room = submit, max_samples
 
     def step(self, take: Take) -> list[Finished]:
         while self._room > 0 and (request := take()) is not None:
-            self._futures[request] = self._submit(request)
+            self._calls[request] = self._submit(request)
             self._room -= len(request.seeds)
-        wait(self._futures.values(), PAUSE, FIRST_COMPLETED)
-        done = [(request, self._pop(request)) for request, future in list(self._futures.items()) if future.done()]
+        wait(self._calls.values(), PAUSE, FIRST_COMPLETED)
+        done = [(request, self._pop(request)) for request, future in list(self._calls.items()) if future.done()]
         return [(request, future.exception() or future.result()) for request, future in done]
 
     def cancel(self, request: Request) -> None:
-        if request in self._futures:
+        if request in self._calls:
             self._pop(request).cancel()
-
-    def interrupt(self) -> None:
-        """The loop interrupts its own session."""
 
     def _pop(self, request: Request) -> Pending:
         self._room += len(request.seeds)
-        return self._futures.pop(request)
+        return self._calls.pop(request)

@@ -10,7 +10,7 @@ import ray
 from cachetools import LRUCache
 
 from rollout.backends import Finished, Request, Take
-from rollout.backends.loop import PAUSE
+from rollout.backends.loop import PAUSE, RemoteSession
 from rollout.backends.ray.pool import Member, Pool, Ref, finished, is_refusal, outcome
 from rollout.errors import BackendError
 from rollout.hashing import buckets
@@ -40,21 +40,14 @@ class _Call:
     ref: Ref
 
 
-class RaySession:
-    """A request has one call at a time, and only that call's result is read, so it is delivered once."""
+class RaySession(RemoteSession[_Call | None]):
+    """A request has one call, or None while it waits. Only that call's result is read, so it is delivered once."""
 
     def __init__(self, pool: Pool, choices: int, room: int) -> None:
         """`room` is the number of samples under way for each worker."""
+        super().__init__()
         self._pool, self._room, self._router = pool, room, Router(len(pool.members), choices)
-        self._calls: dict[Request, _Call | None] = {}  # None while it waits for a worker
         self._losses: Counter[Request] = Counter()
-
-    def __enter__(self) -> RaySession:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        for request in list(self._calls):
-            self.cancel(request)
 
     def step(self, take: Take) -> list[Finished]:
         serving = self._pool.tend()
@@ -75,9 +68,6 @@ class RaySession:
         self._losses.pop(request, None)
         if (call := self._calls.pop(request, None)) and not call.member.lost and self._pool.is_connected:
             ray.cancel(call.ref)
-
-    def interrupt(self) -> None:
-        """Each worker's loop interrupts its own session."""
 
     def _recall(self) -> None:
         """A lost worker's results are dropped even if they have come: it may have taken an update that then failed."""

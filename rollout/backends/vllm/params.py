@@ -39,9 +39,7 @@ def request_fields(
     constraint: Constraint, budget: int, vocabulary: Vocabulary, sampling: Sampling, **spec: int | None
 ) -> dict[str, Any]:
     """SamplingParams as JSON values. It names all that a model's generation config could otherwise change."""
-    arguments = {"constraint": constraint.to_json(), "budget": budget, "fingerprint": fingerprint(vocabulary), **spec}
-    return {
-        "max_tokens": budget,
+    fields = {
         "temperature": float(sampling.temperature),
         "top_k": min(int(sampling.top_k or 0), vocabulary.size),
         "top_p": float(sampling.top_p or 1),
@@ -50,9 +48,14 @@ def request_fields(
         "logprobs": 0,
         "ignore_eos": True,
         "stop_token_ids": list(vocabulary.end_token_ids),
-        "structured_outputs": {"choice": [PLACEHOLDER]},
-        "extra_args": {ARGUMENT: json.dumps(arguments)},
     }
+    return _constrained(fields, constraint, budget, {"budget": budget, "fingerprint": fingerprint(vocabulary), **spec})
+
+
+def _constrained(fields: dict[str, Any], constraint: Constraint, budget: int, spec: dict[str, Any]) -> dict[str, Any]:
+    """The fields, with those that turn the plugin on."""
+    extra = {**(fields.get("extra_args") or {}), ARGUMENT: json.dumps({"constraint": constraint.to_json(), **spec})}
+    return fields | {"max_tokens": budget, "structured_outputs": {"choice": [PLACEHOLDER]}, "extra_args": extra}
 
 
 def to_params(fields: dict[str, Any]) -> SamplingParams:
@@ -63,7 +66,4 @@ def to_params(fields: dict[str, Any]) -> SamplingParams:
 
 def sampling_params(constraint: Constraint, budget: int, **options: Any) -> SamplingParams:
     """For `vllm.LLM.generate`, without a manager. `options` are other SamplingParams."""
-    extra = {**options.get("extra_args", {}), ARGUMENT: json.dumps({"constraint": constraint.to_json()})}
-    return to_params(
-        {**options, "max_tokens": budget, "structured_outputs": {"choice": [PLACEHOLDER]}, "extra_args": extra}
-    )
+    return to_params(_constrained(options, constraint, budget, {}))
