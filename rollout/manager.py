@@ -13,11 +13,11 @@ from typing import Any
 from rollout import recording
 from rollout.backends import Backend, Request, Sample, load_backend
 from rollout.backends.loop import LoopSession, SamplingLoop
-from rollout.errors import RolloutError
+from rollout.errors import InputError, RolloutError
 from rollout.preparing import Prepared, Preparer
 from rollout.rewards import RewardFunction, Rewards
 from rollout.trie import TrajectoryTrie
-from rollout.types import Result, Sampling, Task, Trajectory
+from rollout.types import Result, Sampling, Task, Trajectory, groups_in_order
 
 _MAX_HELD = 256  # results that wait for their rewards or for the caller; past this, no more tasks are read
 
@@ -40,6 +40,8 @@ class RolloutManager:
         image_folder: str | Path | None = None,
         processor_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
+        if isinstance(reward_funcs, Rewards) and reward_weights is not None:
+            raise InputError("a Rewards object has its own weights, so give them to it and not as reward_weights")
         self.backend, self.tokenizer, self.vocabulary = backend, backend.tokenizer, backend.vocabulary
         self.processor: Any = backend.processor and backend.processor.original
         self.trie = TrajectoryTrie() if trie is None else trie
@@ -116,12 +118,9 @@ class RolloutManager:
         top_p: float | None = None,
     ) -> list[list[Trajectory]]:
         """A group for each task, in the tasks' order. If any task is refused, raises before sampling anything."""
-        accepted = []
-        for item in self.preparer.prepare(tasks, group_size, seed, Sampling(temperature, top_k, top_p)):
-            if error := item.result.error:
-                raise type(error)(f"task {item.result.task_id}: {error}") from None
-            accepted.append(item)
-        return [result.group for result in sorted(self._run(iter(accepted), True), key=lambda result: result.index)]
+        items = self.preparer.prepare(tasks, group_size, seed, Sampling(temperature, top_k, top_p))
+        accepted = [Prepared(result.accepted(), request) for result, request in items]
+        return groups_in_order(self._run(iter(accepted), record=True))
 
     def stream(
         self,

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import logging
 import secrets
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import sqlite3
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import starmap
 from numbers import Integral
@@ -56,8 +57,13 @@ class Preparer:
             task = with_geometry(task)
         return task
 
-    def request(self, task_id: str, task: Task, sampling: Sampling) -> Request:
-        """A `loaded` task's request, still without seeds. Raises if the task cannot be served."""
+    def request(
+        self, task_id: str, task: Task, sampling: Sampling, length_limit: tuple[int, str] | None = None
+    ) -> Request:
+        """A `loaded` task's request, still without seeds. Raises if the task cannot be served.
+
+        A caller with many tasks passes the backend's `length_limit`, which is slow to derive from a shared model.
+        """
         backend, constraint = self._backend, FreeText() if task.constraint is None else task.constraint
         if not isinstance(constraint, Constraint):
             raise InputError(f"{constraint!r:.80} is not a constraint; wrap it in JsonSchema, Regex or Choice")
@@ -66,7 +72,7 @@ class Preparer:
             prompt, images = self._images.encode(task, self.template_options)
         else:
             prompt, images = encode_prompt(task, backend.tokenizer, backend.vocabulary.size, self.template_options), ()
-        limit, reason = backend.length_limit
+        limit, reason = length_limit or backend.length_limit
         if is_count(task.budget) and len(prompt) + task.budget > limit:
             raise BudgetError(f"a prompt of {len(prompt)} tokens and a budget of {task.budget} exceed {reason}")
         automaton = constraint.compile(backend.vocabulary)
@@ -83,17 +89,13 @@ class Preparer:
         """Checks the settings now, and each task as it is read."""
         if isinstance(tasks, Task | str):
             raise InputError("tasks must be a list of Task objects")
-        return starmap(self.batch(group_size, seed, sampling), enumerate(tasks))
-
-    def batch(self, group_size: int, seed: int | None, sampling: Sampling) -> Callable[[int, Task], Prepared]:
-        """A function that prepares the tasks of one call, given each with its index."""
         if not is_count(group_size) or group_size > MAX_GROUP_SIZE:
             raise InputError(f"group_size must be a whole number from 1 to {MAX_GROUP_SIZE}, not {group_size!r}")
         if seed is not None and not isinstance(seed, Integral):
             raise InputError(f"seed must be a whole number or None, not {seed!r}")
         self._backend.check_sampling(sampling)
         base = secrets.randbits(64) if seed is None else int(seed)
-        repeats: Counter[int] = Counter()
+        repeats, length_limit = _Repeats(), self._backend.length_limit
 
         def prepare(index: int, task: Task) -> Prepared:
             if not isinstance(task, Task):
@@ -102,18 +104,37 @@ class Preparer:
             try:
                 if (loaded := self.loaded(task)) is not task:
                     result = replace(result, task=loaded)
-                request = self.request(result.task_id, loaded, sampling)
+                request = self.request(result.task_id, loaded, sampling, length_limit)
             except RolloutError as error:
                 return Prepared(replace(result, error=error), None)
             # A task's place in the batch plays no part. Only its repeats are told apart, to keep them independent.
-            content = (
-                prefix_keys(request.prompt, request.images).tobytes().hex(),
-                request.constraint.to_json(),
-                request.budget,
-            )
-            name = stable_hash(*content) if task.id is None else stable_hash(result.task_id)
-            repeats[name] += 1
-            seeds = tuple(stable_hash(base, name, repeats[name], sample) for sample in range(group_size))
+            name = _content_hash(request) if task.id is None else stable_hash(result.task_id)
+            repeat = repeats.count(name)
+            seeds = tuple(stable_hash(base, name, repeat, sample) for sample in range(group_size))
             return Prepared(result, replace(request, seeds=seeds))
 
-        return prepare
+        return starmap(prepare, enumerate(tasks))
+
+
+def _content_hash(request: Request) -> int:
+    prompt = prefix_keys(request.prompt, request.images).tobytes().hex()
+    return stable_hash(prompt, request.constraint.to_json(), request.budget)
+
+
+class _Repeats:
+    """Counts 64-bit hashes in bounded memory: SQLite moves all but 2 MB of a nameless database to a temporary file.
+
+    Forgetting a task instead would give its next repeat the random numbers of its first.
+    """
+
+    def __init__(self) -> None:
+        self._counts = sqlite3.connect("", check_same_thread=False)
+        weakref.finalize(self, self._counts.close)
+        self._counts.execute("CREATE TABLE counts (hash INTEGER PRIMARY KEY, count INTEGER)")
+
+    def count(self, name: int) -> int:
+        """How often it has come, this time included."""
+        signed = name - 2**63
+        (before,) = self._counts.execute("SELECT count FROM counts WHERE hash = ?", [signed]).fetchone() or (0,)
+        self._counts.execute("REPLACE INTO counts VALUES (?, ?)", [signed, before + 1])
+        return before + 1

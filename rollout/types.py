@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from numbers import Integral, Real
@@ -144,3 +144,14 @@ class Result:
     task: Task
     group: list[Trajectory]
     error: RolloutError | None = None
+
+    def accepted(self) -> Result:
+        """Itself. If its task was refused, raises the error with the task's id."""
+        if self.error:
+            raise type(self.error)(f"task {self.task_id}: {self.error}") from self.error.__cause__
+        return self
+
+
+def groups_in_order(results: Iterable[Result]) -> list[list[Trajectory]]:
+    """In the order of their tasks. Raises as soon as it reads a task that was refused."""
+    return [result.group for result in sorted(map(Result.accepted, results), key=lambda result: result.index)]

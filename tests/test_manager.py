@@ -1,7 +1,9 @@
 import asyncio
+import gc
 import itertools
 import json
 import threading
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -16,6 +18,7 @@ from rollout import (
     JsonSchema,
     ModelError,
     Regex,
+    Rewards,
     RolloutError,
     RolloutManager,
     Source,
@@ -24,6 +27,7 @@ from rollout import (
     TrajectoryTrie,
 )
 from rollout.hashing import stable_hash, uniforms
+from rollout.types import Sampling
 
 CHAT = [{"role": "user", "content": "Who?"}]
 TASK = Task(CHAT, JsonSchema(PERSON), 24)
@@ -104,6 +108,24 @@ def test_repeated_tasks_and_unseeded_calls_get_fresh_samples(manager):
         first, second = manager.generate([task, task], seed=0)
         assert first[0].text != second[0].text
     assert len({manager.generate([Task("a", None, 30)], 3)[0][0].text for _ in range(4)}) > 1
+
+
+def test_an_endless_call_holds_no_memory_for_a_task_yet_knows_its_repeats(manager):
+    tasks = itertools.chain((Task([5], None, 9, id=n) for n in range(2000)), [Task([5], None, 9, id=0)])
+    requests = (request for _, request in manager.preparer.prepare(tasks, 1, 7, Sampling()))
+    first = next(requests)
+    tracemalloc.start()
+    (last,) = itertools.islice(requests, 1999, 2000)
+    gc.collect()
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert held < 50_000
+    assert [first.seeds, last.seeds] == [(stable_hash(7, stable_hash("0"), repeat, 0),) for repeat in (1, 2)]
+
+
+def test_weights_beside_a_rewards_object_are_refused(manager):
+    with pytest.raises(InputError, match="reward_weights"):
+        RolloutManager(manager.backend, reward_funcs=Rewards(lambda **_: [1]), reward_weights=[2])
 
 
 def test_hashes_never_change():

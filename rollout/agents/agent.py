@@ -16,15 +16,13 @@ from rollout.agents.chat import ChatFormat
 from rollout.agents.environments import Environment, ToolEnvironment
 from rollout.agents.episode import CUT, Episode, Rules, observation_message
 from rollout.agents.planning import Plan, Thinking, Workflow, with_thinking
-from rollout.backends import Request
-from rollout.backends.loop import Pending
 from rollout.constraints import Constraint, FreeText
 from rollout.constraints.tools import ToolFormat
 from rollout.errors import BackendError, InputError, RolloutError
 from rollout.manager import RolloutManager
 from rollout.preparing import Prepared
 from rollout.threads import LoopThread, PerProcess
-from rollout.types import Result, Sampling, Task, Trajectory, is_count
+from rollout.types import Result, Sampling, Task, Trajectory, groups_in_order, is_count
 
 # One loop for all episodes: async tools' clients are bound to a loop, and the caller may be inside another.
 _event_loop = PerProcess(partial(LoopThread, "episodes"))
@@ -71,19 +69,14 @@ class Agent:
             return environment
 
         make = environment if callable(environment) else shared
-        self._rules = Rules(manager, chat, plan, make, thinking, max_turns, max_observation_tokens)
+        self._rules = partial(Rules, manager, chat, plan, make, thinking, max_turns, max_observation_tokens)
 
     def generate(
         self, tasks: Iterable[Task], group_size: int = 1, seed: int | None = None, **sampling: Any
     ) -> list[list[Trajectory]]:
         """For each task in order, the forks of its `group_size` episodes. Raises if a task is refused."""
-        results = []
-        with closing(self.stream(tasks, group_size, seed, **{"snapshot": False, **sampling})) as stream:
-            for result in stream:
-                if error := result.error:
-                    raise type(error)(f"task {result.task_id}: {error}") from error.__cause__
-                results.append(result)
-        return [result.group for result in sorted(results, key=lambda result: result.index)]
+        with closing(self.stream(tasks, group_size, seed, **{"snapshot": False, **sampling})) as results:
+            return groups_in_order(results)
 
     def stream(
         self,
@@ -113,13 +106,14 @@ class Agent:
             task: Any = asyncio.current_task()
             under_way.add(task)
             task.add_done_callback(under_way.discard)
-            return await self._group(loop.submit, item)
+            return await self._group(rules, item)
 
         async def stop() -> None:
             await asyncio.sleep(0)  # every group that was sent has now started
             await _cancel(under_way)
 
         with self.manager.background(snapshot) as loop:
+            rules = self._rules(loop.submit, self.manager.backend.length_limit)
             try:
                 while True:
                     for item in islice(items, most - len(running)):
@@ -132,7 +126,7 @@ class Agent:
             finally:
                 _event_loop().submit(stop()).result()
 
-    async def _group(self, submit: Callable[[Request], Pending], item: Prepared) -> Result:
+    async def _group(self, rules: Rules, item: Prepared) -> Result:
         result, request = item
         if request is None:
             return result
@@ -141,8 +135,7 @@ class Agent:
         if request.images:
             return replace(result, error=InputError("an episode's prompt cannot hold images; use the manager itself"))
         episodes = [
-            asyncio.create_task(Episode(self._rules, submit, result, request, sample).play())
-            for sample in range(len(request.seeds))
+            asyncio.create_task(Episode(rules, result, request, sample).play()) for sample in range(len(request.seeds))
         ]
         try:
             played = await asyncio.gather(*episodes)

@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Rules:
-    """What all episodes of an agent share."""
+    """What all episodes of one call of an agent share."""
 
     manager: RolloutManager
     chat: ChatFormat
@@ -41,6 +41,8 @@ class Rules:
     thinking: Thinking
     max_turns: int
     max_observation_tokens: int | None
+    submit: Callable[[Request], Pending]
+    length_limit: tuple[int, str]
 
 
 def observation_message(action: Constraint | None, content: str, call_id: str = "call00000", name: str = "") -> Message:
@@ -52,10 +54,8 @@ def observation_message(action: Constraint | None, content: str, call_id: str = 
 class Episode:
     """Number `sample` of a task's group. It takes its seed and its sampling from the task's `request`."""
 
-    def __init__(
-        self, rules: Rules, submit: Callable[[Request], Pending], result: Result, request: Request, sample: int
-    ) -> None:
-        self._rules, self._submit, self._task_id, self._task = rules, submit, result.task_id, result.task
+    def __init__(self, rules: Rules, result: Result, request: Request, sample: int) -> None:
+        self._rules, self._task_id, self._task = rules, result.task_id, result.task
         self._sample, self._seed, self._sampling = sample, request.seeds[sample], request.sampling
         self._history = History(rules.manager.trie, rules.chat, rules.manager.vocabulary)
         self._messages: list[Any] = deepcopy(list(self._task.prompt))  # for the record
@@ -129,10 +129,10 @@ class Episode:
         constraint, self._info["exhausted"] = plan.offer(state, turns, self._tokens, step.may_answer)
         moves = plan.moves(state, turns)
         task = Task(context.token_ids, constraint, self._tokens)  # type: ignore[arg-type]
-        request = manager.preparer.request(self._task_id, task, self._sampling)
+        request = manager.preparer.request(self._task_id, task, self._sampling, self._rules.length_limit)
         request = replace(request, seeds=(stable_hash(self._seed, number),), continues=bool(moves))
         try:
-            (sample,) = await asyncio.wrap_future(self._submit(request))
+            (sample,) = await asyncio.wrap_future(self._rules.submit(request))
         except Exception as error:  # unlike a failure of the environment, this ends the whole call
             raise BackendError(f"task {self._task_id}: sampling failed: {describe(error)}") from error
         self._tokens -= len(sample.token_ids)

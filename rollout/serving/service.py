@@ -77,6 +77,7 @@ class Service:
         self.manager, self.ledger, self.model_name = manager, ledger, model_name
         self._loop, self._chat, self._budget, self._thinking = loop, chat, budget, thinking
         self._max_queue, self._queued = max_queue, 0
+        self._length_limit = manager.backend.length_limit
         self._longest_token = max(len(manager.vocabulary.spelling(i)) for i in range(manager.vocabulary.size))
         self._jobs: set[Job] = set()
         self._forms: LRUCache[str, Form] = LRUCache(64)
@@ -90,7 +91,7 @@ class Service:
         """Raises, and records nothing, if the request, of `size` bytes, cannot be served."""
         self.check_model(body.model)
         messages: list[Any] = [message.for_template() for message in body.messages]
-        if size > 4 * self.manager.backend.length_limit[0]:
+        if size > 4 * self._length_limit[0]:
             await asyncio.to_thread(self._check_length, messages, [tool.model_dump() for tool in body.tools])
         # Compiling holds the engine's lock. Requests wait here, since waiting for that one would stop the event loop.
         async with self._compiling:
@@ -127,14 +128,14 @@ class Service:
 
     def _check_length(self, messages: list[Message], tools: list[Any]) -> None:
         """Refuses a chat that is far too long, which the event loop would take seconds to encode."""
-        text, (limit, reason) = self._chat.render(messages, tools), self.manager.backend.length_limit
+        text, (limit, reason) = self._chat.render(messages, tools), self._length_limit
         if len(text) > limit * self._longest_token or len(self._chat.encode(text, at_start=True)) > 2 * limit:
             raise _too_long(f"a prompt of {len(text)} characters exceeds {reason}")
 
     def _prepare(
         self, body: ChatRequest, form: Form, messages: list[Any], name: str | None, task_id: str | None
     ) -> Job:
-        manager, (limit, reason) = self.manager, self.manager.backend.length_limit
+        manager, (limit, reason) = self.manager, self._length_limit
         hashes = chat_hashes(messages, (task_id or "").encode())
         if name is None:
             after = self.ledger.links.continued_by(messages, hashes, body.columns)
@@ -160,7 +161,7 @@ class Service:
         if (asked or 1) > room:
             raise _too_long(f"a prompt of {len(context.token_ids)} tokens and a budget of {asked or 1} exceed {reason}")
         turn = Task(context.token_ids, form.constraint, asked or min(self._budget, room))  # type: ignore[arg-type]
-        request = manager.preparer.request(str(conversations[0].task.id), turn, body.sampling())
+        request = manager.preparer.request(str(conversations[0].task.id), turn, body.sampling(), self._length_limit)
         # With the chat in it, a seed that a client sends on every turn does not repeat the same draws.
         base = secrets.randbits(64) if body.seed is None else stable_hash(body.seed, hashes[-1].hex())
         request = replace(request, seeds=tuple(stable_hash(base, index) for index in range(body.n)), continues=True)
