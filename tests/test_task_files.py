@@ -6,9 +6,11 @@ import os
 import random
 import re
 import shutil
+import tarfile
 import threading
 from pathlib import Path
 from types import SimpleNamespace
+from uuid import UUID
 
 import datasets
 import fsspec
@@ -20,7 +22,7 @@ from support import PERSON, closed
 
 from rollout import Choice, InputError, JsonSchema, Regex, RewardError, Task
 from rollout.rewards import exact_match, numeric_match
-from rollout.task_files import BadRow, RowFormat, open_source, read_tasks, text
+from rollout.task_files import BadRow, RowFormat, json_files, open_source, read_tasks
 
 CHAT = [{"role": "user", "content": 'Who; "and", why?\n'}]
 CITY = closed(city={"type": "string", "maxLength": 9})
@@ -63,6 +65,7 @@ def read(tmp_path):
 
 SAVED = {
     "clean.jsonl": lines(ROWS),
+    "clean.ndjson": lines(ROWS),
     "no suffix": lines(ROWS),
     "blank lines.jsonl": "\n" + lines(ROWS).replace("\n", "\n  \n").rstrip(),
     "case.jsonl": lines(ROWS).replace('"id"', '"ID "').replace('"budget": 5', '"BUDGET": "5"'),
@@ -97,7 +100,7 @@ def test_a_table_typed_with_spaces_after_its_commas(read):
 def test_a_json_array_is_read_in_pieces_of_any_size(read, monkeypatch):
     rng = random.Random(0)
     for size in range(2, 40):
-        monkeypatch.setattr(text, "_PIECE", size)
+        monkeypatch.setattr(json_files, "_PIECE", size)
         prompts = ["".join(rng.choices('a ]},"\\\n😀', k=rng.randrange(1, 30))) for _ in range(9)]
         content = json.dumps([{"prompt": p} for p in prompts], indent=rng.choice([None, 1]), ensure_ascii=size % 2)
         assert [task.prompt for task in read("p.json", content)] == prompts
@@ -124,6 +127,51 @@ def test_a_null_that_arrow_may_have_filled_in_is_not_guessed_at(tmp_path, schema
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "p.parquet")
     good, bad = tasks(tmp_path / "p.parquet")
     assert (good.constraint, "as JSON text" in bad.cause) == (JsonSchema({"type": "string"}), True)
+
+
+@pytest.mark.parametrize("place", ["data/train.parquet", "data", "saved"])
+def test_json_and_audio_columns_arrive_as_they_were_stored(tmp_path, place):
+    call = {"function": {"name": "f", "arguments": {"x": None, "y": 0.7}}}
+    prompt, schema = [{"role": "assistant", "tool_calls": [call]}, *CHAT], {"enum": [0.3, 10**30, {"a": None}]}
+    audio, json_ = {"bytes": b"RIFF", "path": "a.wav"}, datasets.Json()
+    features = datasets.Features(prompt=datasets.List(json_), schema=json_, answer=json_, audio=datasets.Audio())
+    stored = {"prompt": list(map(json.dumps, prompt)), "schema": json.dumps(schema), "answer": "007", "audio": audio}
+    data = datasets.Dataset(pa.Table.from_pylist([stored]).cast(features.arrow_schema))
+    data.to_parquet(tmp_path / "data/train.parquet")
+    data.save_to_disk(tmp_path / "saved")
+    assert tasks(tmp_path / place) == [Task(prompt, JsonSchema(schema), 9, "0", {"answer": "007", "audio": audio})]
+
+
+def test_a_parquet_file_may_have_types_that_datasets_lacks(tmp_path):
+    key, counts = UUID(int=7), pa.array([[("a", 1)]], pa.map_(pa.string(), pa.int32()))
+    pq.write_table(pa.table({"prompt": ["a"], "key": [key], "counts": counts}), tmp_path / "p.parquet")
+    assert tasks(tmp_path / "p.parquet") == [Task("a", None, 9, "0", {"key": key, "counts": {"a": 1}})]
+
+
+@pytest.mark.parametrize(
+    ("name", "option", "content", "prompt"),
+    [
+        ("p.csv", "quoting: 3", b'prompt\n"a"', '"a"'),
+        ("p.csv", "comment: '#'", b"prompt\n#note\na", "a"),
+        ("p.csv", "encoding: latin-1", b"prompt\n\xe9", "é"),
+        ("p.csv", "sep: ';'", b"prompt;x\n007;1", "007"),
+        ("p.json", "field: rows", b'{"rows": [{"prompt": "a"}]}', "a"),
+    ],
+)
+def test_a_cards_reading_options_hold(tmp_path, name, option, content, prompt):
+    card = f"---\nconfigs:\n- config_name: default\n  data_files: {name}\n  {option}\n---\n"
+    (tmp_path / "README.md").write_text(card)
+    (tmp_path / name).write_bytes(content)
+    assert [task.prompt for task in tasks(tmp_path)] == [prompt]
+
+
+def test_a_split_of_tar_files_is_read_through_datasets(tmp_path):
+    (tmp_path / "train").mkdir()
+    (text := tmp_path / ".text").write_text("a")
+    with tarfile.open(tmp_path / "train/0.tar", "w") as tar:
+        for key in "xyz":
+            tar.add(text, f"{key}.txt")
+    assert [task.prompt for task in tasks(tmp_path, {"prompt": "txt"}, split="train")] == ["a"] * 3
 
 
 def test_a_hub_name_is_streamed_at_one_commit(tmp_path, monkeypatch):
@@ -172,7 +220,6 @@ def test_columns_and_templates(read):
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("p", '{"prompt": "é"}'.encode("latin-1"), "line 1: it is not valid UTF-8"),
         ("p", b"[" * 10**5, "line 1: it is not valid JSON"),
         ("p", b'{"prompt": "a", "budget": "1.000"}', "line 1: a budget is a whole number"),
         ("p", b'{"prompt": "a", "regex": "a", "schema": {}}', "line 1: it has more than one constraint"),
@@ -181,7 +228,6 @@ def test_columns_and_templates(read):
         ("p.csv", b"prompt,x\na, b,c", "line 2: it has 3 cells"),
         ("p.csv", b"prompt,x\na", "line 2: it has 1 cells"),
         ("p.csv", b'prompt,x\n"a" b,c', "line 2: its quotes"),
-        ("p.csv", "prompt,x\né,c".encode("latin-1"), "line 2: it is not valid UTF-8"),
     ],
 )
 def test_a_bad_row_is_refused_alone(read, name, content, cause):
@@ -200,6 +246,7 @@ def test_a_bad_row_is_refused_alone(read, name, content, cause):
         ("p.json", json.dumps(ROWS)[:-1], "row 4: it is not valid JSON"),
         ("p.json", json.dumps(ROWS) * 2, "goes on after its array"),
         ("p.csv", "question\na", "no header with a column called 'prompt'"),
+        ("p.jsonl", '{"prompt": "a"}\n{"prompt": "café"}'.encode("latin-1"), r"not valid UTF-8 near .*caf\\xe9"),
         ("p.csv", "prompt\na".encode("utf-16"), "not valid UTF-8"),
         ("p.csv", 'prompt\na\n"b\nc\nd', "line 3: its quotes"),
         ("p.csv", "prompt,a,a\n1,2,3", "two columns"),
@@ -277,7 +324,7 @@ def test_answers_in_a_table_score_as_they_were_meant(read):
     assert numeric_match(["1125"], [read("p.csv", 'prompt,answer\na,"1,125"')[0].columns["answer"]]) == [1]
 
 
-@pytest.mark.parametrize("name", ["clean.jsonl", "array.json", "semicolons.csv", "tabs.tsv"])
+@pytest.mark.parametrize("name", ["clean.jsonl", "clean.ndjson", "array.json", "semicolons.csv", "tabs.tsv"])
 def test_a_folders_text_files_are_read_as_if_named(tmp_path, name):
     path = tmp_path / f"train{Path(name).suffix}"
     path.write_text(SAVED[name])

@@ -1,6 +1,6 @@
 """What every source yields."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,7 +13,6 @@ class Record(NamedTuple):
     unit: str  # what `number` counts: "line", "row" or "sample", after a file's name if there are several
     number: int
     values: dict[str, Any] | str  # the columns, or why they cannot be read
-    structs: Collection[str] = ()  # the columns in whose objects Arrow has filled in nulls
     key: str | None = None  # a sample's in its shard
 
 

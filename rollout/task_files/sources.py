@@ -3,19 +3,30 @@
 from __future__ import annotations
 
 import hashlib
+import os
 import re
 import secrets
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from rollout.errors import InputError
 from rollout.task_files import arrow, shards, text
+from rollout.task_files.json_files import json_lines, json_values
 from rollout.task_files.records import Record
+from rollout.task_files.tables import table
 
+_TEXT_READERS: dict[str, Callable[[text.File, Collection[str]], Iterator[Record]]] = {
+    ".jsonl": json_lines,
+    ".ndjson": json_lines,
+    ".json": json_values,
+    ".csv": table,
+    ".tsv": table,
+}
 _READERS: dict[str, Callable[[Path, Collection[str]], Iterator[Record]]] = {
-    **text.READERS,
+    **_TEXT_READERS,
     ".parquet": arrow.parquet,
 }
 _HUB_NAME = re.compile(r"(\w[\w.-]*/[\w.-]+)(?:@(.+))?")
@@ -40,14 +51,14 @@ def open_source(name: str | Path, subset: str | None = None, split: str | None =
         folder = path.resolve()
         return Source(
             str(name),
-            partial(arrow.dataset, str(folder), subset, split, None),
+            partial(_dataset, str(folder), subset, split, None),
             lambda: _digest(_files(folder), folder),
             folder=folder,
         )
     if path.exists():
         if subset or split:
             raise InputError(f"{name} is a file, so `subset` and `split` do not apply")
-        records = partial(reader or text.json_lines, path)
+        records = partial(reader or json_lines, path)
         if path.is_file():
             return Source(str(name), records, lambda: _digest([path]), folder=path.absolute().parent)
         return Source(str(name), records, lambda: f"pipe {secrets.token_hex(4)}", rereadable=False)
@@ -58,7 +69,61 @@ def open_source(name: str | Path, subset: str | None = None, split: str | None =
 
     with arrow.reading(f"there is nothing at the path {name}, and the hub's dataset of that name"):
         commit = str(HfApi().dataset_info(hub[1], revision=hub[2], timeout=30).sha)
-    return Source(str(name), partial(arrow.dataset, hub[1], subset, split, commit), lambda: commit, rereadable=False)
+    return Source(str(name), partial(_dataset, hub[1], subset, split, commit), lambda: commit, rereadable=False)
+
+
+def _dataset(
+    name: str, subset: str | None, split: str | None, revision: str | None, wanted: Collection[str]
+) -> Iterator[Record]:
+    """A folder that `save_to_disk` wrote, a folder of data files, or a dataset on the hub."""
+    import datasets
+
+    with arrow.reading(f"the dataset {name}"):
+        if any(Path(name, file).is_file() for file in ("state.json", "dataset_dict.json")):
+            if subset:
+                raise InputError(f"{name} is a saved dataset, so `subset` does not apply")
+            data = datasets.load_from_disk(name)
+            if isinstance(data, dict):
+                data = data[_chosen(name, data, split)]
+            elif split:
+                raise InputError(f"{name} has no splits, so `split` does not apply")
+        else:
+            builder = datasets.load_dataset_builder(name, subset, revision=revision)
+            split = _chosen(name, builder.config.data_files, split)
+            files = builder.config.data_files[split]
+            if _is_plain_text(builder) and all(text.suffix(file) in _TEXT_READERS for file in files):
+                yield from _text_records(files, wanted)
+                return
+            data = builder.as_streaming_dataset(split)
+        # A row at a time, since `datasets` cannot join samples of a tar file whose columns come in different orders.
+        yield from arrow.records(data.with_format("arrow").iter(1))
+
+
+def _chosen(name: str, splits: Collection[Any], split: str | None) -> str:
+    names = list(map(str, splits))
+    chosen = split or (names[0] if len(names) == 1 else "train")
+    if chosen not in names:
+        raise InputError(f"{name} has no split {chosen!r}; set `split` to one of {', '.join(names)}")
+    return chosen
+
+
+def _is_plain_text(builder: Any) -> bool:
+    """Whether the dataset's card leaves the reading options alone. It may set a key, an encoding or a comment sign."""
+    from datasets import BuilderConfig
+
+    if builder.name not in ("csv", "json"):
+        return False
+    default = vars(builder.BUILDER_CONFIG_CLASS())
+    options = default.keys() - {*vars(BuilderConfig()), "features", "sep", "delimiter"}
+    return all(getattr(builder.config, name) == default[name] for name in options)
+
+
+def _text_records(files: list[str], wanted: Collection[str]) -> Iterator[Record]:
+    folder = os.path.commonpath([Path(file).parent for file in files])
+    for file in files:
+        name = Path(file).relative_to(folder)
+        for record in _TEXT_READERS[text.suffix(file)](file if "://" in file else Path(file), wanted):
+            yield record._replace(unit=f"{name}, {record.unit}")
 
 
 def _files(folder: Path) -> list[Path]:

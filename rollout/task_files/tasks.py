@@ -15,8 +15,8 @@ from rollout.images.messages import IMAGE_COLUMNS, column_images
 from rollout.task_files.arrow import without_filled_nulls
 from rollout.task_files.records import Record, first_rows
 from rollout.task_files.sources import Source
+from rollout.task_files.tables import with_messages
 from rollout.task_files.templates import PromptTemplate, TemplateText
-from rollout.task_files.text import with_messages
 from rollout.types import Task
 
 CONSTRAINT_COLUMNS = ("schema", "regex", "constraint")
@@ -55,7 +55,7 @@ class RowFormat:
             into, name = (own, name.lower()) if is_own else (columns, name)
             if name in into:
                 raise InputError(f'it has two columns called "{name}"')
-            into[name] = without_filled_nulls(value) if is_own and key in record.structs else value
+            into[name] = without_filled_nulls(value) if is_own else value
         return own, columns
 
     def has_id(self, record: Record) -> bool:
