@@ -17,7 +17,9 @@ from rollout import Task, is_held_out, read_run
 from rollout.backends import load_backend
 from rollout.cli import main
 from rollout.cli.config import Config
-from rollout.cli.provenance import reward_code
+from rollout.cli.provenance import open_run, reward_code
+from rollout.cli.rows import Rows
+from rollout.rewards import import_reward
 from rollout.runs import read_failures, read_results, read_settings
 
 ROOT = Path(__file__).parent.parent
@@ -119,7 +121,7 @@ def test_an_interrupted_run_keeps_its_finished_groups(generate, signal, caplog):
 
 def test_config_values_keep_their_meaning(tmp_path):
     (tmp_path / "c.yaml").write_text(
-        "model: m\nregex: '#+'  # a note\nschema: {enum: [NO, yes, 12:30, 1e-5]}\noutput: ~/a"
+        "model: ~/m\nregex: '#+'  # a note\nschema: {enum: [NO, yes, 12:30, 1e-5]}\noutput: ~/a\nwandb: 'off'"
     )
     config = Config.load(str(tmp_path / "c.yaml"), {})
     assert (config.regex, config.json_schema, config.output) == (
@@ -127,6 +129,7 @@ def test_config_values_keep_their_meaning(tmp_path):
         {"enum": ["NO", "yes", "12:30", 1e-5]},
         Path.home() / "a",
     )
+    assert (config.model, config.wandb) == (str(Path.home() / "m"), "off")
     (tmp_path / "k.json").write_text(json.dumps({"type": "choice", "options": ["😀"]}, indent="\t"))
     assert Config.load(None, {"model": "m", "constraint": tmp_path / "k.json"}).default_constraint().options == ["😀"]
 
@@ -272,7 +275,7 @@ def test_a_hub_model_is_resumed_at_the_commit_that_began_the_run(generate, model
 
 def test_held_out_ids_are_the_others_at_any_seed(generate, model_folder):
     assert generate([{"prompt": "a", "budget": 2}] * 30, "--held-out", "0.3", "--seed", "5") == 0
-    held = {task.id for task in Config(model="m", prompts="prompts.jsonl", held_out=0.3).tasks(held_out=True)}
+    held = {task.id for task in Rows(Config(model="m", prompts="prompts.jsonl", held_out=0.3), held_out=True)}
     assert held == {str(n) for n in range(30) if is_held_out(n, 0.3)} != set()
     assert {t.task_id for t in read_run("run")} == {str(n) for n in range(30)} - held
 
@@ -306,7 +309,7 @@ def test_the_backend_gets_only_the_options_that_were_set_and_the_run_no_secret(t
     )
     config.manager()
     assert seen == [(("vllm", "m"), {"server": config.server, **options})]
-    config.run_writer().close()
+    open_run(config).close()
     assert "hunter2" not in (tmp_path / "run.yaml").read_text()
     assert read_settings(tmp_path)["config"]["backend_options"]["max_step_tokens"] == 9
 
@@ -382,6 +385,10 @@ def test_a_damaged_run_is_refused_and_leaves_no_export(generate, capsys, damage)
         ("prompt_template: '{{ qestion }}'", "it lacks qestion"),
         ("prompt_template: {{ prompt }}", "c.yaml cannot be read"),
         ("prompt_template: End with #### {{ prompt }}", "put the prompt_template in quotes"),
+        ("prompt_template: [{role: user, content: }]", "rollout: prompt_template.0.content: Input should be"),
+        ("wandb: off", "line 1: off would be text"),
+        ("chat_template_kwargs:\n  enable_thinking: No", "line 2: No would be text"),
+        ("backend_options: {engine: {trust_remote_code: no}}", "no would be text"),
         ("split: test", "is a file"),
         ("held_out: 1", "held_out"),
         ("held_out: 0.9999", "every prompt of"),
@@ -406,8 +413,8 @@ def test_config_mistakes_are_reported_before_a_model_loads(tmp_path, capsys, con
 def test_every_shipped_config_loads(path, smol, monkeypatch):
     monkeypatch.chdir(ROOT)
     config = Config.load(str(path), {})
-    assert all(map(callable, config.reward_functions()))
-    tasks = list(config.tasks()) if config.prompts and Path(config.prompts).exists() else []
+    assert all(callable(import_reward(name)) for name in config.rewards)
+    tasks = list(Rows(config)) if config.prompts and Path(config.prompts).exists() else []
     assert all(isinstance(task, Task) for task in tasks)
     pairs = [(task.constraint, task.budget) for task in tasks] + [(config.default_constraint(), config.budget)]
     assert all(budget >= constraint.compile(smol).min_tokens for constraint, budget in pairs if constraint)

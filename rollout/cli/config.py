@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import difflib
-from collections import Counter
-from collections.abc import Iterator
+import os
 from functools import cached_property
-from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -23,37 +21,28 @@ from pydantic import (
     ValidationError,
 )
 
-from rollout.cli import provenance
 from rollout.cli.config_files import read_mapping
 from rollout.constraints import Constraint, JsonSchema, Regex
 from rollout.errors import InputError
-from rollout.hashing import is_held_out
 from rollout.redaction import redacted_config
-from rollout.rewards import DEFAULT_TIMEOUT, RewardFunction, Rewards, import_reward
-from rollout.task_files import CONSTRAINT_COLUMNS, BadRow, RowFormat, Source, open_source, read_tasks
-from rollout.task_files.records import first_rows
-from rollout.types import MAX_GROUP_SIZE, Sampling, Task
+from rollout.rewards import DEFAULT_TIMEOUT, Rewards, import_reward
+from rollout.task_files import CONSTRAINT_COLUMNS, Source, open_source
+from rollout.types import MAX_GROUP_SIZE, Sampling
 
 if TYPE_CHECKING:
     from rollout.manager import RolloutManager
-    from rollout.runs import RunWriter
 
 UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
 
 # A flag also takes the place of these settings of the file, which belong to the value that it overrides.
 _REPLACES = {**dict.fromkeys(CONSTRAINT_COLUMNS, CONSTRAINT_COLUMNS), "rewards": ("reward_weights",)}
 _BACKEND_KEYS = {"revision", "dtype", "device", "kv_cache_gb", "max_samples", "server", "workers"}
-# These leave a run's samples as they are, so they may change when it is resumed. The prompts count by their content.
-_MAY_CHANGE = (
-    *("output", "prompts", "image_folder", "save_seconds", "wandb", "reward_timeout", "reward_threads"),
-    *("device", "kv_cache_gb", "max_samples", "server", "workers", "limit", "max_failed_groups"),
-)
 
 
 class Config(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    model: str
+    model: Annotated[str, AfterValidator(os.path.expanduser)]
     revision: str | None = None
     backend: Literal["transformers", "vllm", "ray"] = "transformers"
     dtype: Literal["auto", "float32", "bfloat16", "float16"] | None = None
@@ -108,7 +97,7 @@ class Config(BaseModel):
         try:
             config = cls.model_validate(settings | flags)
         except ValidationError as error:
-            raise InputError("; ".join(_explain(problem) for problem in error.errors())) from None
+            raise InputError("; ".join(map(_explain, _deepest(error.errors())))) from None
         config.sampling()
         if taken := config.chat_template_kwargs.keys() & {"tokenize", "conversation"}:
             raise InputError(f"chat_template_kwargs may not set {min(taken)}")
@@ -119,7 +108,7 @@ class Config(BaseModel):
 
     def manager(self) -> RolloutManager:
         """Loads the model, after the rewards. Use it in a `with`, which stops the backend's engine or workers."""
-        rewards = self._rewards
+        rewards = self.scoring
         options = self.backend_options | self.model_dump(include=_BACKEND_KEYS, exclude_none=True)
         from rollout.manager import RolloutManager
 
@@ -153,59 +142,13 @@ class Config(BaseModel):
         """Where the relative paths of images start: by default, beside the prompts."""
         return self.image_folder or (self.source.folder if self.prompts else None) or Path()
 
-    def tasks(self, held_out: bool = False) -> Iterator[Task | BadRow]:
-        """The rows to train on, or those held out. With no share held out, either is all of them.
-
-        A mistake in the constraint or the rewards, or prompts that cannot be used at all, raise at once.
-        """
-        constraint, rewards, form = self.default_constraint(), self._rewards, self._row_format
-        rows = read_tasks(self.source, constraint, self.budget, form)
-        first = first_rows(rows, lambda row: getattr(row, "columns", None))
-        rewards.check([row for row in first if isinstance(row, Task)])
-
-        def wanted(row: Task | BadRow) -> bool:
-            task_id = row.task_id if isinstance(row, BadRow) else str(row.id)
-            kept = not self.held_out or is_held_out(task_id, self.held_out) == held_out
-            self.rows_kept[kept] += 1
-            return kept
-
-        rows = filter(wanted, chain(first, rows))
-        if (row := next(rows, None)) is None:
-            share = "no" if held_out else "every"
-            raise InputError(f"{share} prompt of {self.prompts} is among the {self.held_out:.2%} that are held out")
-        return islice(chain([row], rows), self.limit)
-
-    @cached_property
-    def rows_kept(self) -> Counter[bool]:
-        """How many rows `tasks` has kept so far, and how many were on the other side of `held_out`."""
-        return Counter()
-
     def check_outside_prompts(self, output: Path) -> None:
         if self.prompts and output.resolve().is_relative_to(Path(self.prompts).expanduser().resolve()):
             raise InputError(f"{output} is inside {self.prompts}, where it would be read as prompts")
 
-    def count_tasks(self) -> int | None:
-        """About how many rows there are to train on, if that is cheap to know. Raises if a file breaks off."""
-        if not self.source.rereadable:
-            return self.limit
-        share = 1 - self.held_out
-        records = islice(self.source.records(self._row_format.prompt_columns), self.limit and round(self.limit / share))
-        return round(share * sum(1 for _ in records))
-
     def recorded(self) -> dict[str, Any]:
         """The settings as JSON values, without the backend's passwords and keys."""
         return redacted_config(self.model_dump(mode="json", by_alias=True))
-
-    def run_writer(self, **more: Any) -> RunWriter:
-        """Opens `output`, and records this config and `more`. Raises if it holds a run that had other settings."""
-        if self.output is None:
-            raise InputError("--output is required")
-        self.check_outside_prompts(self.output)
-        from rollout.runs import RunWriter
-
-        settings = {"config": self.recorded(), "versions": provenance.library_versions(self.backend), **more}
-        may_change = ["versions", *(f"config.{name}" for name in _MAY_CHANGE)]
-        return RunWriter(self.output, settings, may_change, self.save_seconds)
 
     def default_constraint(self) -> Constraint | None:
         """The constraint of the rows that have none of their own."""
@@ -220,17 +163,16 @@ class Config(BaseModel):
             return Constraint.from_json(spec)
         return None if self.regex is None else Regex(self.regex)
 
-    def reward_functions(self) -> list[RewardFunction]:
-        return [import_reward(name) for name in self.rewards]
-
     @cached_property
-    def _rewards(self) -> Rewards:
-        functions = self.reward_functions()
+    def scoring(self) -> Rewards:
+        functions = [import_reward(name) for name in self.rewards]
         return Rewards(functions, self.reward_weights, timeout=self.reward_timeout, threads=self.reward_threads)
 
-    @cached_property
-    def _row_format(self) -> RowFormat:
-        return RowFormat(self.columns, self.prompt_template)
+
+def _deepest(problems: list[Any]) -> list[Any]:
+    """A setting of several types fails once for each. The type that got furthest is the one that was meant."""
+    depths = dict(sorted((str(problem["loc"][0]), len(problem["loc"])) for problem in problems))
+    return [problem for problem in problems if len(problem["loc"]) == depths[str(problem["loc"][0])]]
 
 
 def _explain(problem: Any) -> str:
@@ -238,7 +180,8 @@ def _explain(problem: Any) -> str:
     if problem["type"] == "missing":
         return f"--{key} is required"
     if problem["type"] != "extra_forbidden":
-        return f"{key}: {problem['msg']}, not {redacted_config({key: problem['input']})[key]!r:.80}"
+        place = ".".join(part for part in map(str, problem["loc"]) if part != "str" and "[" not in part)  # no types
+        return f"{place}: {problem['msg']}, not {redacted_config({key: problem['input']})[key]!r:.80}"
     close = difflib.get_close_matches(
         key.lower(), [field.alias or name for name, field in Config.model_fields.items()], 1
     )

@@ -8,10 +8,12 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 from ruamel.yaml.events import ScalarEvent
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 
 from rollout.errors import InputError
 
 _MAY_HOLD_A_HASH = ("regex", "pattern", "delimiter", "const", "prompt_template", "content")
+_MAY_HOLD_A_SWITCH = ("wandb", "backend_options", "chat_template_kwargs", "processor_kwargs")
 
 
 def read_mapping(path: Path) -> Any:
@@ -33,4 +35,18 @@ def _parse_yaml(text: str) -> Any:
         unquoted = key.value in _MAY_HOLD_A_HASH and not value.style
         if unquoted and lines[end.line][end.column :].lstrip(": \t").startswith("#"):
             raise ValueError(f"line {end.line + 1}: # starts a comment, so put the {key.value} in quotes")
+    root = YAML(typ="safe", pure=True).compose(text)
+    for key, value in root.value if isinstance(root, MappingNode) else ():
+        if key.value in _MAY_HOLD_A_SWITCH:
+            _refuse_switch_words(value)
     return YAML(typ="safe", pure=True).load(text)
+
+
+def _refuse_switch_words(node: Node) -> None:
+    """These were booleans in YAML 1.1. As text, `enable_thinking: no` would turn thinking on."""
+    if isinstance(node, MappingNode):
+        for _, value in node.value:
+            _refuse_switch_words(value)
+    elif isinstance(node, ScalarNode) and node.value.lower() in ("yes", "no", "on", "off") and not node.style:
+        line = node.start_mark.line + 1
+        raise ValueError(f"line {line}: {node.value} would be text; write true, false or null, or put it in quotes")

@@ -11,6 +11,8 @@ from typing import Any
 from tqdm import tqdm
 
 from rollout.cli.config import Config
+from rollout.cli.rows import Rows
+from rollout.cli.summary import aligned, with_share
 from rollout.errors import InputError
 from rollout.evaluation import CONFIDENCE, MAX_CAUSES, Evaluation, Tally, evaluate
 from rollout.outputs import new_output, unused
@@ -24,9 +26,9 @@ def run(
     """Returns whether every prompt was sampled and scored. A config's own `output` is its run, and plays no part."""
     settings = Config.load(config, flags)
     # Every mistake that needs no model is found before one loads.
-    sampling, rows = settings.sampling(), settings.tasks(held_out=True)
+    sampling, rows = settings.sampling(), Rows(settings, held_out=True)
     Tally(k, pass_reward, settings.group_size)
-    if not settings.reward_functions():
+    if not settings.rewards:
         raise InputError("there is nothing to score with: give --reward, or a config that has rewards")
     if path := output and unused(output):
         settings.check_outside_prompts(path)
@@ -50,9 +52,7 @@ def run(
     )
     for task_id, cause in scores.causes.items():
         print(f"task {task_id}: {cause}", file=sys.stderr)
-    print(*_lines(scores, pass_reward), sep="\n")
-    if left_out := settings.rows_kept[False]:
-        print(f"{'left out':<16} {left_out} prompts that are not held out (--held-out 0 scores all)")
+    print(_text(scores, pass_reward, rows.left_out))
     if path:
         record = {"config": settings.recorded(), "pass_reward": pass_reward}
         with new_output(path) as file:
@@ -60,7 +60,7 @@ def run(
     return not (scores.refused_prompts or scores.failed_rewards)
 
 
-def _lines(scores: Evaluation, pass_reward: float) -> list[str]:
+def _text(scores: Evaluation, pass_reward: float, left_out: int) -> str:
     interval = " ({:.0%} interval {:.4g} to {:.4g})".format(CONFIDENCE, *scores.interval) if scores.interval else ""
     rows = {
         "prompts": scores.prompts,
@@ -69,9 +69,10 @@ def _lines(scores: Evaluation, pass_reward: float) -> list[str]:
         **{f"  {name}": f"{mean:.4g}" for name, mean in scores.rewards.items() if len(scores.rewards) > 1},
         **{f"pass@{k}": f"{share:.4f} (reward of {pass_reward:g} or more)" for k, share in scores.pass_at.items()},
         **{name: f"{value:.4f}" for name, value in scores.detection.items()},
-        "closed by budget": f"{scores.closed_by_budget} ({scores.closed_by_budget / max(scores.samples, 1):.1%})",
+        "closed by budget": with_share(scores.closed_by_budget, scores.samples),
         "without a reward": scores.unscored or None,
         "failed rewards": scores.failed_rewards or None,
         "refused prompts": scores.refused_prompts or None,
+        "left out": f"{left_out} prompts that are not held out (--held-out 0 scores all)" if left_out else None,
     }
-    return [f"{name:<16} {value}" for name, value in rows.items() if value is not None]
+    return aligned(rows)

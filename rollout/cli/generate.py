@@ -16,6 +16,7 @@ from tqdm import tqdm
 
 from rollout.cli import provenance
 from rollout.cli.config import Config
+from rollout.cli.rows import Rows
 from rollout.cli.summary import INVALID, Summary
 from rollout.cli.wandb_log import wandb_log
 from rollout.constraints import Vocabulary
@@ -31,14 +32,14 @@ _PRINTED_FAILURES = 100
 def run(config: str | None, **flags: Any) -> bool:
     """Returns whether every trajectory was delivered and scored."""
     settings = Config.load(config, flags)
-    rows, constraint = settings.tasks(), settings.default_constraint()
+    rows, constraint = Rows(settings), settings.default_constraint()
     inputs = {
         "prompts": settings.source.fingerprint(),
         "constraint": constraint and digest(constraint.to_json()),
         "reward_code": [provenance.reward_code(name) for name in settings.rewards],
     }
-    total, files = settings.count_tasks(), provenance.model_files(settings.model)
-    with settings.run_writer(inputs=inputs, **{"model": files} if files else {}) as writer:
+    total, files = rows.estimate(), provenance.model_files(settings.model)
+    with provenance.open_run(settings, inputs=inputs, **{"model": files} if files else {}) as writer:
         job = _Job(writer, total)
         remaining, ahead = tee(job.remaining(rows, settings.images_at))
         any_task = any(isinstance(row, Task) for row in ahead)
@@ -63,7 +64,7 @@ class _Job:
             self.summary.add(**row)
         self.summary.resumed = self.summary.samples
 
-    def remaining(self, rows: Iterator[Task | BadRow], image_folder: Path) -> Iterator[Task | BadRow]:
+    def remaining(self, rows: Iterable[Task | BadRow], image_folder: Path) -> Iterator[Task | BadRow]:
         index = 0
         for row in rows:
             if isinstance(row, BadRow):
@@ -88,7 +89,7 @@ class _Job:
         if commit := read_settings(self._writer.folder).get("model", {}).get("commit"):
             settings = settings.model_copy(update={"revision": commit})  # the hub's branch may have moved on
         with wandb_log(settings, self._writer) as log, settings.manager() as manager:
-            self._writer.record(provenance.loaded(manager, settings.model, settings.revision))
+            self._writer.record(provenance.loaded(settings, manager))
             if constraint := settings.default_constraint():
                 constraint.compile(manager.vocabulary)
             pause = 0.1 if sys.stderr.isatty() else 30  # a log gets few lines

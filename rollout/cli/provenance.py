@@ -11,10 +11,12 @@ from importlib.metadata import packages_distributions, version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from rollout.cli.config import Config
 from rollout.errors import InputError
 from rollout.images.decoding import file_digest, read_bytes
 from rollout.images.messages import image_parts, with_images
 from rollout.rewards import import_reward
+from rollout.runs import RunWriter
 from rollout.tokenizing import digest, tokens_digest
 from rollout.types import Task
 
@@ -23,9 +25,24 @@ if TYPE_CHECKING:
 
 _MODEL_FILES = re.compile(r".*(\.safetensors|_model.*\.bin|config\.json|\.jinja)|(tokenizer|chat_template)\.json")
 _BLOCKS, _BLOCK_BYTES = 256, 2**14
+# These leave a run's samples as they are, so they may change when it is resumed. The prompts count by their content.
+_MAY_CHANGE = (
+    *("output", "prompts", "image_folder", "save_seconds", "wandb", "reward_timeout", "reward_threads"),
+    *("device", "kv_cache_gb", "max_samples", "server", "workers", "limit", "max_failed_groups"),
+)
 
 
-def library_versions(backend: str) -> dict[str, str]:
+def open_run(settings: Config, **more: Any) -> RunWriter:
+    """Opens `output`, and records the config and `more`. Raises if it holds a run that had other settings."""
+    if settings.output is None:
+        raise InputError("--output is required")
+    settings.check_outside_prompts(settings.output)
+    recorded = {"config": settings.recorded(), "versions": _library_versions(settings.backend), **more}
+    may_change = ["versions", *(f"config.{name}" for name in _MAY_CHANGE)]
+    return RunWriter(settings.output, recorded, may_change, settings.save_seconds)
+
+
+def _library_versions(backend: str) -> dict[str, str]:
     libraries = ["reach-rollout", "torch", "transformers", "tokenizers", "numpy"]
     if backend != "transformers":  # a client of a vLLM server need not have vLLM
         libraries += packages_distributions().get(backend, [])
@@ -48,7 +65,7 @@ def reward_code(name: str) -> str:
     return digest("".join(parts))
 
 
-def loaded(manager: RolloutManager, model: str, revision: str | None) -> dict[str, Any]:
+def loaded(settings: Config, manager: RolloutManager) -> dict[str, Any]:
     """What identifies the model and the tokenizer that have loaded."""
     vocabulary = manager.vocabulary
     tokenizer = {
@@ -57,7 +74,8 @@ def loaded(manager: RolloutManager, model: str, revision: str | None) -> dict[st
         "tokens": tokens_digest(vocabulary),
         "chat_template": digest(manager.tokenizer.chat_template),
     }
-    return {"model": model_files(model) or {"commit": _commit(model, revision)}, "tokenizer": tokenizer}
+    model = model_files(settings.model) or {"commit": _commit(settings.model, settings.revision)}
+    return {"model": model, "tokenizer": tokenizer}
 
 
 def check_images(task: Task, saved: list[str], folder: Path) -> None:

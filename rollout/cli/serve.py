@@ -39,8 +39,12 @@ def run(
     listen(host, port, key).close()  # so that a mistake shows before the model loads
     options = {"model_name": settings.model, "budget": settings.budget, "host": host, "port": port, **options}
     seconds = max(settings.save_seconds, 0.1) if "save_seconds" in settings.model_fields_set else _SAVE_SECONDS
-    with ExitStack() as handlers, settings.run_writer(command="serve") as writer, settings.manager() as manager:
-        writer.record(provenance.loaded(manager, settings.model, settings.revision))
+    with (
+        ExitStack() as handlers,
+        provenance.open_run(settings, command="serve") as writer,
+        settings.manager() as manager,
+    ):
+        writer.record(provenance.loaded(settings, manager))
         samples: Counter[str] = Counter()
         for row in writer.saved_rows(["task_id", "sample"]):
             samples[row["task_id"]] = max(samples[row["task_id"]], row["sample"] + 1)

@@ -1,7 +1,8 @@
-"""What `rollout generate` prints at its end."""
+"""What a command prints at its end."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,16 +31,24 @@ class Summary(Counts):
         return not (self.refused_prompts or self.failed_rewards)
 
     def text(self, seconds: float, folder: Path) -> str:
-        total, valid, tokens = max(self.samples, 1), self.samples - self.invalid, self.new_tokens
+        tokens = self.new_tokens
         rewarded = self.samples - self.failed_rewards - self.unscored
         rows = {
             "trajectories": f"{self.samples}" + f" ({self.resumed} from before)" * bool(self.resumed),
-            "valid": f"{valid} ({valid / total:.1%})",
-            "closed by budget": f"{self.closed_by_budget} ({self.closed_by_budget / total:.1%})",
+            "valid": with_share(self.samples - self.invalid, self.samples),
+            "closed by budget": with_share(self.closed_by_budget, self.samples),
             "tokens/s": f"{tokens / seconds:.0f} ({tokens} tokens in {seconds:.1f} s)" if tokens else None,
             "mean reward": f"{self.reward_sum / rewarded:.4g}" if rewarded else "none",
             "failed rewards": self.failed_rewards - self.invalid or None,
             "failed prompts": f"{self.refused_prompts} (see {FAILURES_FILE})" if self.refused_prompts else None,
             "run": folder,
         }
-        return "\n".join(f"{name:<17}{value}" for name, value in rows.items() if value is not None)
+        return aligned(rows)
+
+
+def with_share(part: int, whole: int) -> str:
+    return f"{part} ({part / max(whole, 1):.1%})"
+
+
+def aligned(rows: Mapping[str, object]) -> str:
+    return "\n".join(f"{name:<16} {value}" for name, value in rows.items() if value is not None)
