@@ -19,7 +19,7 @@ import pytest
 
 from rollout import Choice, InputError, Regex, Result, Task, Trajectory, Turn, read_run
 from rollout.cli import main
-from rollout.runs import RunWriter, read_results, read_rows, read_settings
+from rollout.runs import RunWriter, read_failures, read_results, read_rows, read_settings
 from rollout.types import Sampling
 
 DATA = Path(__file__).parent / "data"
@@ -89,6 +89,12 @@ def test_a_writer_starts_again_flushes_on_demand_and_keeps_equal_groups_apart(tm
             writer.flush()
             assert [len(result.group) for result in read_results(tmp_path)] == [2] * 150 * (start + 1)
             assert not read_settings(tmp_path)["complete"]
+
+
+def test_a_refused_task_is_saved_as_a_failure(tmp_path):
+    with RunWriter(tmp_path, {}) as writer:
+        writer.add(replace(RESULT, group=[], error=InputError("why")))
+    assert (list(read_failures(tmp_path)), read_settings(tmp_path)["shards"]) == ([("episode", "why")], 0)
 
 
 def test_a_second_writer_and_a_folder_of_other_files_are_refused(tmp_path):

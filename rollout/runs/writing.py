@@ -108,7 +108,11 @@ class RunWriter:
         """Takes a group, and saves if that is due: after `save_seconds`, and more often while the run is young.
 
         After an OSError the group is held, though not yet saved. After any other error it was not taken.
+        A task that was refused goes among the failures.
         """
+        if result.error and not result.group:
+            self.add_failure(result.task_id, str(result.error))
+            return
         with self._mutex:
             rows = to_rows(result, self._groups)
             for before, row in reversed(list(pairwise(rows))):
