@@ -90,7 +90,7 @@ def check_images(task: Task, saved: list[str], folder: Path) -> None:
         ) from None
 
 
-def model_files(model: str) -> dict[str, str]:
+def model_files(model: str) -> dict[str, Any]:
     """What identifies a model in a folder. It is empty for a name on the hub."""
     return {"files": _sampled_digest(Path(model))} if Path(model).is_dir() else {}
 
