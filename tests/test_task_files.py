@@ -336,6 +336,16 @@ def test_a_folders_text_files_are_read_as_if_named(tmp_path, name):
     assert open_source(tmp_path).fingerprint() != before
 
 
+def test_a_folder_of_mixed_formats_is_refused_and_not_read_in_part(tmp_path):
+    for name in ("a.jsonl", "b.jsonl"):
+        (tmp_path / name).write_text('{"prompt": "a"}')
+    (tmp_path / "notes.txt").write_text("not data")
+    assert len(tasks(tmp_path)) == 2
+    (tmp_path / "c.csv").write_text("prompt\nc\n")
+    with pytest.raises(InputError, match=r"c\.csv would be skipped"):
+        tasks(tmp_path)
+
+
 def test_messages_may_be_json_text_and_a_blank_id_is_no_other_rows(tmp_path):
     pq.write_table(pa.table({"id": [None, 0], "prompt": [json.dumps(CHAT), "a"]}), tmp_path / "p.parquet")
     assert tasks(tmp_path / "p.parquet") == tasks(tmp_path) == [Task(CHAT, None, 9, "row-0"), Task("a", None, 9, "0")]

@@ -23,6 +23,7 @@ FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")  # for so
 
 _URL = re.compile(r"\s*[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
+_ENDS = {"PNG": b"IEND\xaeB`\x82", "JPEG": b"\xff\xd9"}
 _HARMLESS = {"dpi", "jfif", "jfif_version", "jfif_unit", "jfif_density", "progressive", "progression"}
 
 
@@ -114,9 +115,9 @@ def _decode(source: Any, longest_side: int | None, folder: str | Path) -> Image:
     if not 0 < picture.width * picture.height <= MAX_PIXELS:
         raise InputError(f"it is {picture.width} by {picture.height}, and the limit is {MAX_PIXELS:,} pixels")
     picture.load()
-    as_it_is = picture.format in ("PNG", "JPEG") and picture.mode == "RGB" and picture.info.keys() <= _HARMLESS
+    kept = data if _is_bare(picture, data) else b""
     picture = _upright_rgb(picture)
-    original, kept = picture.size, data if as_it_is else b""
+    original = picture.size
     if longest_side and max(original) > longest_side:
         width, height = (max(round(side * longest_side / max(original)), 1) for side in original)
         picture, kept = picture.resize((width, height), PIL.Image.Resampling.LANCZOS), b""
@@ -126,6 +127,13 @@ def _decode(source: Any, longest_side: int | None, folder: str | Path) -> Image:
     if earlier:
         return Image(kept, picture.size, earlier.original_size, earlier.source)
     return Image(kept, picture.size, original, file_digest(data or kept))
+
+
+def _is_bare(picture: Picture, data: bytes) -> bool:
+    """Whether the file is an RGB PNG or JPEG with nothing else in it or after it."""
+    segments = {name for name, _ in getattr(picture, "applist", ())} - {"APP0"}
+    extras = segments or getattr(picture, "private_chunks", ()) or picture.info.keys() - _HARMLESS
+    return picture.format in _ENDS and data.endswith(_ENDS[picture.format]) and picture.mode == "RGB" and not extras
 
 
 def _upright_rgb(picture: Picture) -> Picture:

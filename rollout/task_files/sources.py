@@ -91,6 +91,7 @@ def _dataset(
             builder = datasets.load_dataset_builder(name, subset, revision=revision)
             split = _chosen(name, builder.config.data_files, split)
             files = builder.config.data_files[split]
+            _check_one_format(Path(name), builder, split)
             if _is_plain_text(builder) and all(text.suffix(file) in _TEXT_READERS for file in files):
                 yield from _text_records(files, wanted)
                 return
@@ -105,6 +106,17 @@ def _chosen(name: str, splits: Collection[Any], split: str | None) -> str:
     if chosen not in names:
         raise InputError(f"{name} has no split {chosen!r}; set `split` to one of {', '.join(names)}")
     return chosen
+
+
+def _check_one_format(folder: Path, builder: Any, split: str) -> None:
+    """Where no card lists the files, `datasets` takes those of the commonest format and skips the rest in silence."""
+    from datasets.data_files import DataFilesDict, get_data_patterns
+
+    if builder.name in ("csv", "json", "parquet") and folder.is_dir() and not (folder / "README.md").exists():
+        found = DataFilesDict.from_patterns(get_data_patterns(str(folder)), str(folder))[split]
+        for file in sorted({*found} - {*builder.config.data_files[split]}):
+            if text.suffix(file) in _READERS:
+                raise InputError(f"{folder} mixes formats, so {Path(file).name} would be skipped; keep to one format")
 
 
 def _is_plain_text(builder: Any) -> bool:

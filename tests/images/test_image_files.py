@@ -55,6 +55,14 @@ def test_an_image_is_turned_upright_and_loses_its_metadata(orientation):
         assert (image.original_size, b"private" in image.data) == (image.pil().size, False)
 
 
+def test_only_a_file_that_holds_nothing_but_its_image_is_kept_as_it_is():
+    noise(12, 8).save(file := io.BytesIO(), "JPEG")
+    jpeg = file.getvalue()
+    assert [load_image(data).data for data in (PNG, jpeg)] == [PNG, jpeg]
+    for data in (PNG + b"private", jpeg + b"private", jpeg[:2] + b"\xff\xe9\x00\x09private" + jpeg[2:]):
+        assert b"private" not in load_image(data).data
+
+
 def test_a_mistyped_exif_tag_does_not_cost_the_image():
     tags = struct.pack("<HHII", 0x0112, 3, 1, 6) + struct.pack("<HHI4s", 0x011A, 2, 3, b"72")  # a resolution as text
     exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
