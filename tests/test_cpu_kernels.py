@@ -1,13 +1,14 @@
-"""The compiled products and layers against torch's."""
+"""The compiled kernels against torch's."""
 
 import numpy as np
 import pytest
 import torch
 from support import SETTINGS, TASKS, assert_exact, tiny_model
 
-from rollout import RolloutManager
+from rollout import RolloutManager, Task
 from rollout.backends.embedded.cpu import products
 from rollout.backends.embedded.cpu.layers import accelerate
+from rollout.backends.embedded.runners import TreeRunner
 
 
 @pytest.fixture(params=[torch.bfloat16, torch.float32], ids=str)
@@ -58,6 +59,15 @@ def test_fused_layers_round_as_the_stock_ones_do(tokenizer, kind, dtype, monkeyp
     assert np.median(gaps) < 1e-5
     assert gaps.max() < (0.1 if dtype == torch.bfloat16 else 1e-4)
     assert not any("forward" in vars(module) for module in model.modules())
+
+
+@pytest.mark.parametrize(("width", "heads", "key_heads"), [(128, 14, 2), (256, 2, 1), (80, 3, 3), (6, 3, 1)])
+def test_heads_of_real_and_odd_sizes(tokenizer, width, heads, key_heads):
+    sizes = {"head_dim": width, "num_attention_heads": heads, "num_key_value_heads": key_heads}
+    model = tiny_model(tokenizer, "qwen3", **sizes)
+    manager = RolloutManager.from_pretrained(model, tokenizer=tokenizer)
+    assert isinstance(manager.backend.runner, TreeRunner)
+    assert_exact(manager.generate([*TASKS, Task([9, 8, 7] * 200, None, 3)], 3, seed=0), model, tokenizer)
 
 
 def test_kernels_follow_a_swapped_activation_and_float32_embeddings(tokenizer):

@@ -19,6 +19,7 @@ from rollout.devices import to_device
 NAME = "reach_rollout_tree"
 _LONG = 32  # a segment of more tokens than this is a block of its own
 _MAX_KERNEL_PAIRS = 40_000  # of a query and a key, in one long segment; past this, matrix products are faster
+_CPU_ROWS = 256  # of a long segment at a time, so that little of the hidden triangle is computed
 _BUNDLE = 16  # branches that attend together; each one computes over the others' slots too
 _MAX_MASK_CELLS = 1 << 23
 _MAX_BLOCK_CELLS = 1 << 18  # slots gathered for one padded batch
@@ -131,6 +132,7 @@ class Step:
                 self._by_kernel.append((first, segment))
             elif len(segment) > _LONG:
                 rows = max(_MAX_MASK_CELLS // segment.stop, _LONG)
+                rows = min(rows, _CPU_ROWS) if kernel else rows
                 for at in range(segment.start, segment.stop, rows):
                     long.append(
                         [(first + at - segment.start, replace(segment, start=at, stop=min(at + rows, segment.stop)))]
@@ -138,7 +140,8 @@ class Step:
             else:
                 groups.setdefault(segment.group, []).append((first, segment))
         short = [group[at : at + _BUNDLE] for group in groups.values() for at in range(0, len(group), _BUNDLE)]
-        self._blocks = [_Blocks(batch, device) for bundles in (long, short) for batch in _batches(bundles)]
+        batches = [[bundle] for bundle in long] if kernel else _batches(long) + _batches(short)
+        self._blocks = [_Blocks(batch, device) for batch in batches]
 
     @cached_property
     def _kernel_rows(self) -> tuple[np.ndarray, ...]:

@@ -1,16 +1,19 @@
 """Tree attention on a CPU, without padding, masks or gathered copies."""
 
 import math
+from typing import Any
 
 import numpy as np
 from numba import njit, prange
 from torch import Tensor
 
 from rollout.backends.embedded.cpu.arrays import Array, as_array, count_workers
-from rollout.backends.embedded.cpu.simd import add, larger, load, multiply, prefetch, spread, store, totals
+from rollout.backends.embedded.cpu.simd import LANES, add, joined, load, multiply, prefetch, spread, store, totals
 
-_FOUR = (0,) * 4
-_AHEAD = 12  # slots are scattered, so the processor cannot guess which comes next
+Count = tuple[int, ...]  # a number that is known at compile time, as the length of a tuple
+
+_MIXED = 64 if LANES == 16 else 16  # channels at a time, so that the sums of four heads stay in registers
+_AHEAD = 16  # slots are scattered, so the processor cannot guess which comes next
 _FAST = {"contract", "reassoc", "nsz"}  # not "nnan": a broken model must still show its NaNs
 
 
@@ -27,8 +30,9 @@ def attend(
     arrays, workers = map(as_array, (out, query, keys, values)), count_workers()
     sharing = query.shape[1] // keys.shape[1]
     together = math.ceil(sharing / math.ceil(sharing / 4))  # query heads that take one pass over their keys
-    widths = ((0,) * width for width in (keys.shape[2], values.shape[2], together))
-    _attend(*arrays, *rows, scale, window, softcap, *widths, workers)
+    lanes = math.gcd(keys.shape[2], LANES)
+    widths = (lanes, keys.shape[2] // lanes, math.gcd(values.shape[2], _MIXED), together)
+    _attend(*arrays, *rows, scale, window, softcap, *((0,) * width for width in widths), workers)
 
 
 @njit(cache=True, inline="always", fastmath=_FAST)
@@ -56,9 +60,10 @@ def _attend(
     scale: float,
     window: int,
     softcap: float,
-    key_lanes: tuple[int, ...],
-    value_lanes: tuple[int, ...],
-    together: tuple[int, ...],
+    key_lanes: Count,
+    key_steps: Count,
+    value_lanes: Count,
+    together: Count,
     workers: int,
 ) -> None:
     heads, key_heads = query.shape[1], keys.shape[1]
@@ -67,87 +72,117 @@ def _attend(
     for position in positions:
         longest = max(longest, position + 1)
     for worker in prange(workers):
-        scores = np.empty(4 * longest + 4, np.float32)
+        scores, sums = np.empty((4, longest + 3), np.float32), np.empty(4, np.float32)
+        queries, places = np.empty((4, keys.shape[2]), np.float32), np.empty(longest + _AHEAD + 3, np.intp)
         for item in range(np.intp(worker), len(rows) * key_heads, workers):
-            key_head, index = divmod(item, len(rows))  # neighbouring rows share most of their keys
+            index, key_head = divmod(item, key_heads)  # a slot's heads lie side by side
             stop = positions[index] + 1
             seen = slots[starts[index] + (max(stop - window, 0) if window else 0) : starts[index] + stop]
+            for i in range(len(seen)):
+                places[i] = seen[i] * key_heads + key_head
+            places[len(seen) : len(seen) + _AHEAD + 3] = places[len(seen) - 1]
             first = rows[index] * heads + key_head * sharing
             for head in range(first, first + sharing, len(together)):
                 at = min(head, first + sharing - len(together))
-                _score(scores, query, keys, values, seen, at, key_head, scale, key_lanes, value_lanes, together)
-                _soften(scores[: 4 * len(seen)], softcap)
-                _mix(out, scores, values, seen, at, key_head, value_lanes, together)
+                for channel in range(0, len(together) * keys.shape[2], len(key_lanes)):
+                    store(queries, channel, load(query, at * keys.shape[2] + channel, key_lanes))
+                _score(scores, queries, keys, values, places, len(seen), key_lanes, key_steps, together)
+                for own in range(len(together)):
+                    sums[own] = _soften(scores[own, : len(seen)], np.float32(scale), softcap)
+                _mix(out, at, scores, sums, values, places[: len(seen)], value_lanes, together)
 
 
 @njit(cache=True, fastmath=_FAST, error_model="numpy")
 def _score(
     scores: Array,
-    query: Array,
+    queries: Array,
     keys: Array,
     values: Array,
-    seen: Array,
-    at: int,
-    key_head: int,
-    scale: float,
-    lanes: tuple[int, ...],
-    value_lanes: tuple[int, ...],
-    together: tuple[int, ...],
+    places: Array,
+    count: int,
+    lanes: Count,
+    steps: Count,
+    together: Count,
 ) -> None:
-    """Fills `scores` as [key, one of four heads]. The last head is repeated if there are fewer."""
-    key_heads, width, last = keys.shape[1], len(lanes), len(together) - 1
-    a, b = load(query, at * width, lanes), load(query, (at + min(1, last)) * width, lanes)
-    c, d = load(query, (at + min(2, last)) * width, lanes), load(query, (at + min(3, last)) * width, lanes)
-    for i in range(len(seen)):
-        here = seen[i] * key_heads + key_head
-        prefetch(keys, (seen[min(i + _AHEAD, len(seen) - 1)] * key_heads + key_head) * width, lanes)
-        prefetch(values, here * len(value_lanes), value_lanes)
-        key = load(keys, here * width, lanes)
-        sums = totals(multiply(a, key), multiply(b, key), multiply(c, key), multiply(d, key))
-        store(scores, 4 * i, multiply(sums, spread(scale, _FOUR)))
+    """Fills `scores` as [head, key], four keys at a time."""
+    width, length = len(lanes) * len(steps), scores.shape[1]
+    for i in range(0, count, 4):
+        for key in range(i, i + 4):
+            prefetch(keys, places[np.uintp(key + _AHEAD)] * width, width)
+            prefetch(values, places[np.uintp(key)] * values.shape[2], width)
+        w, x = _products(queries, keys, places[np.uintp(i)], places[np.uintp(i + 1)], lanes, steps, together)
+        y, z = _products(queries, keys, places[np.uintp(i + 2)], places[np.uintp(i + 3)], lanes, steps, together)
+        for own in range(len(together)):
+            store(scores, own * length + i, totals(joined(w[own], x[own], y[own], z[own])))
+
+
+@njit(cache=True, inline="always")
+def _products(queries: Array, keys: Array, first: int, second: int, lanes: Count, steps: Count, together: Count) -> Any:
+    """For two keys and each head, a vector whose sum is their dot product."""
+    width, zero = len(lanes) * len(steps), spread(0, lanes)
+    left = right = (zero, zero, zero, zero)
+    for at in range(0, width, len(lanes)):
+        heads = (
+            load(queries, at, lanes),
+            load(queries, at + width, lanes),
+            load(queries, at + 2 * width, lanes),
+            load(queries, at + 3 * width, lanes),
+        )
+        left = _add_products(left, heads, load(keys, first * width + at, lanes))
+        right = _add_products(right, heads, load(keys, second * width + at, lanes))
+    return left, right
+
+
+@njit(cache=True, inline="always")
+def _add_products(sums: Any, factors: Any, vector: Any) -> Any:
+    """For four heads. The compiler drops the work of any whose sum is never read."""
+    (a, b, c, d), (w, x, y, z) = sums, factors
+    return (
+        add(a, multiply(w, vector)),
+        add(b, multiply(x, vector)),
+        add(c, multiply(y, vector)),
+        add(d, multiply(z, vector)),
+    )
 
 
 @njit(cache=True, fastmath=_FAST, error_model="numpy")
-def _soften(scores: Array, softcap: float) -> None:
-    """The softmax of each head, but for the division."""
+def _soften(scores: Array, scale: np.float32, softcap: float) -> np.float32:
+    """The softmax but for the division. Returns the divisor."""
     if softcap:
         for i in range(len(scores)):
-            scores[i] = softcap * np.tanh(scores[i] / softcap)
-    peak = spread(-np.inf, _FOUR)
-    for i in range(0, len(scores), 4):
-        peak = larger(load(scores, i, _FOUR), peak)
-    for i in range(0, len(scores), 4):
-        store(scores, i, add(load(scores, i, _FOUR), multiply(peak, spread(-1, _FOUR))))
+            scores[i] = softcap * np.tanh(scores[i] * scale / softcap)
+        scale = np.float32(1)
+    bits, highest = scores.view(np.int32), np.int32(-(2**31))
+    for i in range(len(bits)):  # in the order of the floats; their own maximum does not vectorise
+        highest = max(highest, np.int32(bits[i] ^ ((bits[i] >> 31) & 0x7FFFFFFF)))
+    peak, total = np.int32(highest ^ ((highest >> 31) & 0x7FFFFFFF)).view(np.float32), np.float32(0)
     for i in range(len(scores)):
-        scores[i] = _exp(scores[i])
+        scores[i] = _exp((scores[i] - peak) * scale)
+        total += scores[i]
+    return total
 
 
 @njit(cache=True, fastmath=_FAST, error_model="numpy")
 def _mix(
     out: Array,
+    head: int,
     scores: Array,
+    sums: Array,
     values: Array,
-    seen: Array,
-    at: int,
-    key_head: int,
-    lanes: tuple[int, ...],
-    together: tuple[int, ...],
+    places: Array,
+    lanes: Count,
+    together: Count,
 ) -> None:
-    key_heads, width, end = values.shape[1], len(lanes), np.uintp(4 * len(seen))
-    a = b = c = d = spread(0, lanes)
-    weights = spread(0, _FOUR)
-    for i in range(len(seen)):
-        value, here = load(values, (seen[i] * key_heads + key_head) * width, lanes), np.uintp(4 * i)
-        weights = add(weights, load(scores, 4 * i, _FOUR))
-        a = add(a, multiply(value, spread(scores[here], lanes)))
-        b = add(b, multiply(value, spread(scores[here + np.uintp(1)], lanes)))
-        c = add(c, multiply(value, spread(scores[here + np.uintp(2)], lanes)))
-        d = add(d, multiply(value, spread(scores[here + np.uintp(3)], lanes)))
-    store(scores, end, weights)
-    store(out, at * width, multiply(a, spread(1 / scores[end], lanes)))
-    if len(together) > 1:  # known at compile time, so unused heads cost nothing
-        store(out, (at + 1) * width, multiply(b, spread(1 / scores[end + np.uintp(1)], lanes)))
-    if len(together) > 2:
-        store(out, (at + 2) * width, multiply(c, spread(1 / scores[end + np.uintp(2)], lanes)))
-    if len(together) > 3:
-        store(out, (at + 3) * width, multiply(d, spread(1 / scores[end + np.uintp(3)], lanes)))
+    width, zero = values.shape[2], spread(0, lanes)
+    for at in range(0, width, len(lanes)):
+        mixed = (zero, zero, zero, zero)
+        for i in range(len(places)):
+            weights = (
+                spread(scores[0, i], lanes),
+                spread(scores[1, i], lanes),
+                spread(scores[2, i], lanes),
+                spread(scores[3, i], lanes),
+            )
+            mixed = _add_products(mixed, weights, load(values, places[i] * width + at, lanes))
+        for own in range(len(together)):
+            store(out, (head + own) * width + at, multiply(mixed[own], spread(1 / sums[own], lanes)))

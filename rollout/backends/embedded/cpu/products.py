@@ -9,30 +9,26 @@ The work is done on 32-bit words. With AVX-512 BF16, a word holds two bfloat16 c
 from functools import partial
 from typing import Any
 
-import numba
 import numpy as np
 import torch
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import njit, prange, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
 from rollout.backends.embedded.cpu import simd
 from rollout.backends.embedded.cpu.arrays import Array
-from rollout.backends.embedded.cpu.simd import add, broadcast, load, prefetch_line, round_to_bfloat16, shuffle, store
+from rollout.backends.embedded.cpu.simd import FEATURES, LANES, add, load, shuffle, store
 
-_FEATURES = {} if numba.config.CPU_NAME else binding.get_host_cpu_features()
-_PAIRS = _FEATURES.get("avx512bf16", False)
-_FASTER = {torch.float32} if _FEATURES.get("amx-bf16") else {torch.float32, torch.bfloat16}  # than torch's products
-DTYPES = _FASTER if _FEATURES.get("avx2") and _FEATURES.get("fma") else set()
+_PAIRS = FEATURES.get("avx512bf16", False)
+_FASTER = {torch.float32} if FEATURES.get("amx-bf16") else {torch.float32, torch.bfloat16}  # than torch's products
+DTYPES = _FASTER if FEATURES.get("avx2") and FEATURES.get("fma") else set()
 
 ROWS = 8  # of the weights, in a tile
-# The tokens in a block, which fill a register, and the most blocks in a tile.
-LANES, _BLOCKS = (16, 2) if _FEATURES.get("avx512f") else (8, 3)
-_MAX_SUMS = 16 if LANES == 16 else 12  # registers that hold sums
+_BLOCKS, _SUMS = (2, 16) if LANES == 16 else (3, 12)  # the most blocks of LANES tokens in a tile, and registers of sums
 _PANEL_BYTES = 400_000 if LANES == 16 else 250_000  # of packed input at a time, which stay in a core's own cache
 _FEW = 4  # tokens, which would leave most of a block empty
-_FOUR, _V, _LINES = (0,) * 4, (0,) * 16, (0,) * 64
+_FOUR, _V = (0,) * 4, (0,) * 16
 
 _INT, _LONG = ir.IntType(32), ir.IntType(64)
 _FLOATS, _INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(_INT, LANES)
@@ -50,12 +46,10 @@ def _accumulate(builder: Any, total: Any, left: Any, right: Any, paired: bool) -
 def _store_by_token(builder: Any, sums: list[Any], targets: list[Any], narrow: bool) -> None:
     """`sums` has a vector of tokens for each row, and `targets` a pointer for each token."""
     if narrow:
-        bits = [round_to_bfloat16(builder, total) for total in sums]
+        bits = [simd.round_to_bfloat16(builder, total) for total in sums]
         sums = [builder.or_(bits[r], builder.shl(bits[r + 1], _INTS([16] * LANES))) for r in range(0, len(bits), 2)]
-    count = len(sums)
-    while len(sums) > 2:
-        sums = [shuffle(builder, *sums[at : at + 2], range(2 * sums[0].type.count)) for at in range(0, len(sums), 2)]
-    by_token = shuffle(builder, *sums, [token + LANES * word for token in range(LANES) for word in range(count)])
+    count, by_word = len(sums), simd.concatenate(builder, sums)
+    by_token = shuffle(builder, by_word, by_word, [t + LANES * word for t in range(LANES) for word in range(count)])
     for token, target in enumerate(targets):
         words = shuffle(builder, by_token, by_token, range(count * token, count * (token + 1)))
         builder.store(words, builder.bitcast(target, words.type.as_pointer()), align=4)
@@ -65,7 +59,7 @@ def _store_by_token(builder: Any, sums: list[Any], targets: list[Any], narrow: b
 def _tile(_: Any, out: Any, packed: Any, words: Any, weight: Any, bias: Any, block: Any, row: Any, blocks: Any) -> Any:
     """Computes `len(blocks)` blocks of tokens from `block` on, for the rows from `row` on, which `words` holds."""
     narrow = out.dtype == types.uint16
-    height = ROWS if len(blocks) * ROWS <= _MAX_SUMS else ROWS // 2
+    height = ROWS if len(blocks) * ROWS <= _SUMS else ROWS // 2
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         arrays = (context.make_array(signature.args[i])(context, builder, args[i]) for i in range(5))
@@ -76,7 +70,7 @@ def _tile(_: Any, out: Any, packed: Any, words: Any, weight: Any, bias: Any, blo
         def line(array: Any, first: Any, offset: int, length: Any) -> Any:
             return builder.gep(array.data, [builder.mul(builder.add(first, _LONG(offset)), length)])
 
-        spread = partial(broadcast, builder, width=LANES)
+        spread = partial(simd.broadcast, builder, width=LANES)
         inputs = [line(packed, block, b, builder.mul(depth, _LONG(LANES))) for b in range(len(blocks))]
         for top in range(0, ROWS, height):
             rows = [line(words, _LONG(top), r, depth) for r in range(height)]
@@ -88,7 +82,7 @@ def _tile(_: Any, out: Any, packed: Any, words: Any, weight: Any, bias: Any, blo
             sums = [[cgutils.alloca_once_value(builder, start) for start in starts] for _ in inputs]
             with cgutils.for_range(builder, depth) as loop:
                 ahead = builder.mul(loop.index, _LONG(height * (2 if narrow and _PAIRS else 1)))
-                prefetch_line(builder, builder.gep(following, [ahead]))
+                simd.prefetch_line(builder, builder.gep(following, [ahead]))
                 tokens = [
                     builder.load(builder.gep(builder.bitcast(first, _INTS.as_pointer()), [loop.index]), align=4)
                     for first in inputs
@@ -186,12 +180,13 @@ def _multiply_few(out: Array, packed: Array, weight: Array, bias: Array, start: 
             for at in range(0, depth, len(_V)):
                 inputs, here = load(tokens, token * depth + at, _V), row * depth + at
                 if not token:
-                    simd.prefetch(weight, (row + 4) * depth + 4 * at, _LINES)
+                    simd.prefetch(weight, (row + 4) * depth + 4 * at, 4 * len(_V))
                 a = add(a, simd.multiply(inputs, load(weight, here, _V)))
                 b = add(b, simd.multiply(inputs, load(weight, here + depth, _V)))
                 c = add(c, simd.multiply(inputs, load(weight, here + 2 * depth, _V)))
                 d = add(d, simd.multiply(inputs, load(weight, here + 3 * depth, _V)))
-            store(out, token * len(weight) + row, add(simd.totals(a, b, c, d), load(bias, row, _FOUR)))
+            sums = simd.totals(simd.joined(a, b, c, d))
+            store(out, token * len(weight) + row, add(sums, load(bias, row, _FOUR)))
 
 
 @njit(cache=True, parallel=True, nogil=True)

@@ -5,13 +5,16 @@ or bfloat16 as uint16, and are indexed as if flat.
 """
 
 from collections.abc import Sequence
-from functools import partial, reduce
 from typing import Any
 
-from llvmlite import ir
+import numba
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
+
+FEATURES = {} if numba.config.CPU_NAME else binding.get_host_cpu_features()
+LANES = 16 if FEATURES.get("avx512f") else 8  # floats in a register
 
 _FLOAT, _INT = ir.FloatType(), ir.IntType(32)
 
@@ -39,6 +42,13 @@ def _all(value: int, width: int) -> Any:
 
 def shuffle(builder: Any, left: Any, right: Any, order: Sequence[int]) -> Any:
     return builder.shuffle_vector(left, right, ir.Constant(ir.VectorType(_INT, len(order)), list(order)))
+
+
+def concatenate(builder: Any, vectors: Sequence[Any]) -> Any:
+    if len(vectors) == 1:
+        return vectors[0]
+    left, right = concatenate(builder, vectors[: len(vectors) // 2]), concatenate(builder, vectors[len(vectors) // 2 :])
+    return shuffle(builder, left, right, range(2 * left.type.count))
 
 
 def broadcast(builder: Any, scalar: Any, width: int) -> Any:
@@ -129,38 +139,34 @@ def total(_: Any, vector: Any) -> Any:
 
 
 @intrinsic
-def larger(_: Any, left: Any, right: Any) -> Any:
-    return left(left, right), lambda _context, b, _, args: b.select(b.fcmp_ordered(">", *args), *args)
+def joined(_: Any, first: Any, second: Any, third: Any, fourth: Any) -> Any:
+    """Four vectors side by side, as one."""
+    signature = Vector(4 * first.width)(first, second, third, fourth)
+    return signature, lambda _context, builder, _, args: concatenate(builder, args)
 
 
 @intrinsic
-def totals(_: Any, first: Any, second: Any, third: Any, fourth: Any) -> Any:
-    """The sums of four vectors, as one. Folding them together takes a third of the steps."""
+def totals(_: Any, vector: Any) -> Any:
+    """The sum of each quarter of a vector whose width is a power of two."""
 
     def generate(_context: Any, builder: Any, _: Any, args: Any) -> Any:
-        def fold(left: Any, right: Any, *orders: Sequence[int]) -> Any:
-            parts = (shuffle(builder, left, right, order) for order in orders)
-            return reduce(partial(builder.fadd, flags=["contract"]), parts)
+        sums = args[0]
+        while half := sums.type.count // 8:
+            lower = [lane for lane in range(8 * half) if not lane & half]
+            halves = (shuffle(builder, sums, sums, [lane + shift for lane in lower]) for shift in (0, half))
+            sums = builder.fadd(*halves)
+        return sums
 
-        width, zero = first.width, ir.Constant(args[0].type, None)
-        pieces = [[min(at + lane, width) for lane in range(16)] for at in range(0, width, 16)]
-        a, b, c, d = (fold(vector, zero, *pieces) for vector in args)
-        halves = [[side + at + lane for side in (0, 16) for lane in range(8)] for at in (0, 8)]
-        quarters = [[start + at + lane for start in range(0, 32, 8) for lane in range(4)] for at in (0, 4)]
-        joined = fold(fold(a, b, *halves), fold(c, d, *halves), *quarters)
-        joined = fold(joined, joined, range(16), [lane ^ 2 for lane in range(16)])
-        return fold(joined, joined, range(0, 16, 4), range(1, 16, 4))
-
-    return Vector(4)(first, second, third, fourth), generate
+    return Vector(4)(vector), generate
 
 
 @intrinsic
-def prefetch(_: Any, array: Any, offset: Any, lanes: Any) -> Any:
-    """Asks the cache for what `load` would read."""
+def prefetch(_: Any, array: Any, offset: Any, count: Any) -> Any:
+    """Asks the cache for `count` values."""
 
     def generate(context: Any, builder: Any, _: Any, args: Any) -> None:
-        first = builder.bitcast(_pointer(context, builder, array, args[0], args[1], 1), ir.IntType(8).as_pointer())
-        for line in range(0, len(lanes) * array.dtype.bitwidth // 8, 64):
-            prefetch_line(builder, builder.gep(first, [_INT(line)]))
+        first, step = _pointer(context, builder, array, args[0], args[1], 1), args[2].type(512 // array.dtype.bitwidth)
+        with cgutils.for_range_slice(builder, args[2].type(0), args[2], step) as (at, _):
+            prefetch_line(builder, builder.gep(first, [at]))
 
-    return types.none(array, types.intp, lanes), generate
+    return types.none(array, types.intp, types.intp), generate
