@@ -39,7 +39,8 @@ class Index:
         self.scanner = Scanner(table)
         self.masks = Masks(vocabulary.size, table.token_ids)
         # The tokens that stop inside a character.
-        ids = [i for i, token in enumerate(vocabulary.tokens) if _UNFINISHED.search(token, max(len(token) - 5, 0))]
+        suspects = ((i, token) for i, token in enumerate(vocabulary.tokens) if not token.isascii() or 0x5C in token)
+        ids = [i for i, token in suspects if _UNFINISHED.search(token[-5:])]
         self.unfinished_ids, self.unfinished = frozenset(ids), self.masks.of(np.array(ids, np.int32), [])
         self.shared: Any = None  # the distances of the terms that many grammars contain
         self.grown_kb = 0  # by the automata, since their cache was last emptied

@@ -14,7 +14,7 @@ Array = NDArray[Any]
 Arrays = tuple[Array, ...]
 
 FAR = 1 << 29  # the distance of a dead end
-COUNT_BITS = 11
+COUNT_BITS = 30
 COUNT_MASK = (1 << COUNT_BITS) - 1
 
 
@@ -53,20 +53,37 @@ def common_prefixes(text: Array, positions: Array) -> tuple[Array, Array]:
     return shared, skip
 
 
+@njit(cache=True, inline="always")
+def _slot(slots: Array, moves: Array, move: int) -> int:
+    """Where `move` stands or would stand in `slots`, a hash table of indices into `moves`."""
+    wrap = len(slots) - 1
+    slot = (move * 40503 + (move >> COUNT_BITS)) & wrap
+    while slots[slot] >= 0 and moves[slots[slot]] != move:
+        slot = (slot + 1) & wrap
+    return slot
+
+
+@njit(cache=True)
+def _release(slots: Array, moves: Array, distinct: int) -> None:
+    for group in range(distinct - 1, -1, -1):  # backwards, so that each is still found
+        slots[_slot(slots, moves, moves[group])] = -1
+
+
 @njit(cache=True, nogil=True)
-def scan(text: Array, suffix_ids: Array, trie: Arrays, dfa: Arrays, start: int, space: Arrays) -> tuple[int, int, int]:
+def scan(
+    text: Array, suffix_ids: Array, trie: Arrays, dfa: Arrays, start: int, summed: bool, space: Arrays
+) -> tuple[int, int]:
     """Runs each string from state `start`, and writes a (label, group) record for each of its moves.
 
-    Returns the numbers of records, of groups and of strings looked at. `moves[group]` is the group's move.
-    `slots` is a hash table from moves to groups, which is all -1 before and after.
+    Returns the numbers of records and of groups. `moves[group]` is the group's move. Its count is the sum of the
+    `steps` of the states on the way, or if not `summed`, the last of them. `slots` is all -1 before and after.
     """
     positions, shared, skip = trie
     table, columns, accepting, continues, steps, follow = dfa
     labels, groups, moves, slots, path = space
     states, counts, accepted = path[0], path[1], path[2]  # by depth; `accepted` is the last accepting depth
     states[0], counts[0], accepted[0] = start, 0, 0
-    i = depth = records = distinct = visited = 0
-    wrap = len(slots) - 1
+    i = depth = records = distinct = 0
     while i < len(positions):
         at, depth = positions[i], min(depth, shared[i])
         while text[at + depth] >= 0:
@@ -74,7 +91,7 @@ def scan(text: Array, suffix_ids: Array, trie: Arrays, dfa: Arrays, start: int, 
             if state < 0:
                 break
             depth += 1
-            states[depth], counts[depth] = state, counts[depth - 1] + steps[state]
+            states[depth], counts[depth] = state, summed * counts[depth - 1] + steps[state]
             accepted[depth] = depth if accepting[state] else accepted[depth - 1]
         inside = text[at + depth] < 0 and continues[states[depth]]
         leave, found = accepted[depth], records
@@ -86,45 +103,98 @@ def scan(text: Array, suffix_ids: Array, trie: Arrays, dfa: Arrays, start: int, 
                 byte, leave = text[at + leave], accepted[leave - 1]
                 if byte >= 0 and not follow[byte]:
                     continue
-            slot = (move * 40503 + (move >> COUNT_BITS)) & wrap
-            while slots[slot] >= 0 and moves[slots[slot]] != move:
-                slot = (slot + 1) & wrap
+            slot = _slot(slots, moves, move)
             if slots[slot] < 0:
                 slots[slot], moves[distinct] = distinct, move
                 distinct += 1
             labels[records], groups[records] = i, slots[slot]
             records += 1
         i += 1
-        visited += 1
         if found == records and text[at + depth] >= 0:  # all strings with the same fatal prefix fail alike
             while i < len(positions) and shared[i] > depth:
                 i = skip[i]
-    for group in range(distinct):
-        slot = (moves[group] * 40503 + (moves[group] >> COUNT_BITS)) & wrap
-        while slots[slot] != group:
-            slot = (slot + 1) & wrap
-        slots[slot] = -1
-    return records, distinct, visited
+    _release(slots, moves, distinct)
+    return records, distinct
 
 
 @njit(cache=True, nogil=True)
-def scan_all(
-    text: Array, suffix_ids: Array, trie: Arrays, dfa: Arrays, space: Arrays, limit: int
-) -> tuple[Array, Array]:
-    """The distinct moves from every state, and where each state's begin. No offsets if the work passes `limit`."""
-    offsets, found = np.zeros(len(dfa[0]) + 1, np.int64), np.empty(1024, np.int64)
-    for state in range(len(dfa[0])):
-        _, distinct, visited = scan(text, suffix_ids, trie, dfa, state, space)
-        limit -= visited + 16 * distinct
-        if limit < 0:
-            return offsets[:0], found
-        size = offsets[state]
-        if size + distinct > len(found):
-            found = np.concatenate((found, np.empty(size + distinct, np.int64)))
-        for group in range(distinct):
-            found[size + group] = space[2][group]
-        offsets[state + 1] = size + distinct
-    return offsets, found[: offsets[-1]]
+def effects(text: Array, trie: Arrays, dfa: Arrays, origins: Array, space: Arrays) -> tuple[Array, Array]:
+    """The automaton that runs from all `origins` at once, as far as the strings lead it: its states and its table.
+
+    Such a state, an effect, holds for each origin the move that leads from it, or -1. Most strings share theirs.
+    """
+    positions, shared, skip = trie
+    table, columns, _, _, steps, _ = dfa
+    _, _, digests, slots, path = space
+    unseen, route, size = -2, path[0], 1
+    found, onward = np.empty((64, len(origins)), np.int64), np.full((64, table.shape[1]), unseen, np.int32)
+    for j in range(len(origins)):
+        found[0, j] = np.int64(origins[j]) << COUNT_BITS
+    i = depth = route[0] = 0
+    while i < len(positions):
+        at, depth = positions[i], min(depth, shared[i])
+        while text[at + depth] >= 0:
+            effect, column = route[depth], columns[text[at + depth]]
+            if onward[effect, column] == unseen:
+                if size == len(found):
+                    found = np.concatenate((found, found))
+                    onward = np.concatenate((onward, np.full(onward.shape, unseen, np.int32)))
+                onward[effect, column] = _follow(found, size, effect, table, column, steps, slots, digests)
+                size += onward[effect, column] == size
+            if onward[effect, column] < 0:
+                break
+            depth += 1
+            route[depth] = onward[effect, column]
+        i += 1
+        while text[at + depth] >= 0 and i < len(positions) and shared[i] > depth:
+            i = skip[i]
+    _release(slots, digests, size - 1)
+    return found[:size], onward[:size]
+
+
+@njit(cache=True)
+def _follow(
+    found: Array, size: int, effect: int, table: Array, column: int, steps: Array, slots: Array, digests: Array
+) -> int:
+    """The effect after one more byte: -1, an earlier one, or the new `found[size]`. Effect e has `digests[e - 1]`."""
+    digest, alive = 0, False
+    for j in range(found.shape[1]):
+        move = found[effect, j]
+        state = table[move >> COUNT_BITS, column] if move >= 0 else -1
+        found[size, j] = np.int64(state) << COUNT_BITS | (move & COUNT_MASK) + steps[state] if state >= 0 else -1
+        digest, alive = digest * 1_000_003 + found[size, j], alive or state >= 0
+    if not alive:
+        return -1
+    slot = _slot(slots, digests, digest)
+    while slots[slot] >= 0:
+        differences = 0
+        for j in range(found.shape[1]):
+            differences += found[size, j] != found[slots[slot] + 1, j]
+        if not differences:
+            return slots[slot] + 1
+        digest += 1
+        slot = _slot(slots, digests, digest)
+    slots[slot], digests[size - 1] = size - 1, digest
+    return size
+
+
+@njit(cache=True, nogil=True)
+def moves_from(effects: Array, joint: Array, dfa: Arrays, space: Arrays) -> Array:
+    """One origin's distinct moves, from its part of each effect, and the joint moves, which count by their effect."""
+    table, _, accepting, continues, _, _ = dfa
+    _, _, moves, slots, _ = space
+    distinct = 0
+    for packed in joint:
+        move, suffix = effects[packed & COUNT_MASK], (packed >> COUNT_BITS) - len(effects)
+        if move >= 0 and (continues[move >> COUNT_BITS] if suffix < 0 else accepting[move >> COUNT_BITS]):
+            if suffix >= 0:
+                move = (len(table) + suffix) << COUNT_BITS | move & COUNT_MASK
+            slot = _slot(slots, moves, move)
+            if slots[slot] < 0:
+                slots[slot], moves[distinct] = distinct, move
+                distinct += 1
+    _release(slots, moves, distinct)
+    return moves[:distinct].copy()
 
 
 @njit(cache=True, nogil=True)
@@ -222,6 +292,12 @@ def move_costs(table: Array, exits: Array, targets: Array, counts: Array, used: 
     for i in range(len(targets)):
         costs[i] = _cost(table, len(table), exits, targets[i], used + counts[i], least, most)
     return costs
+
+
+@njit(cache=True)
+def lower(costs: Array, labels: Array, groups: Array, group_costs: Array) -> None:
+    for i in range(len(labels)):
+        costs[labels[i]] = min(costs[labels[i]], group_costs[groups[i]])
 
 
 @njit(cache=True)

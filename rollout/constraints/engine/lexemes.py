@@ -21,8 +21,9 @@ from rollout.constraints.terms import UNBOUNDED, Lexeme, Span
 # The table's `whole` stands for an end between two tokens.
 Outcomes: TypeAlias = dict[Tails, int]
 
-MAX_SCAN_WORK = 600_000_000  # tokens looked at, over all states of a lexeme
+MAX_SCAN_WORK = 600_000_000  # roughly in tokens looked at, over all states of a lexeme
 MAX_COUNTING_WORK = 300_000_000  # moves, times the least length
+_BATCH = 64
 
 _serials = count()
 
@@ -104,8 +105,8 @@ class Scanner:
         scan = self._scans.get(key)
         if scan is None:
             table, (labels, groups, moves, *_) = self.table, self._space
-            records, distinct, _ = kernels.scan(
-                table.text, table.suffix_ids, tails.trie, _arrays(dfa, counted), span.state, self._space
+            records, distinct = kernels.scan(
+                table.text, table.suffix_ids, tails.trie, _arrays(dfa, counted), span.state, True, self._space
             )
             scan = Scan(table, len(dfa.table), moves[:distinct], labels[:records].copy(), groups[:records].copy())
             self._scans[key] = scan
@@ -116,18 +117,35 @@ class Scanner:
         key = (lexeme.dfa, lexeme.counted)
         graph = self._graphs.get(key)
         if graph is None:
-            table = self.table
-            offsets, packed = kernels.scan_all(
-                table.text, table.suffix_ids, table.whole.trie, _arrays(*key), self._space, MAX_SCAN_WORK
-            )
-            if not len(offsets):
-                raise TooLargeError("a pattern has too many states that accept most of the vocabulary")
-            moves = Moves(table, len(offsets) - 1, packed)
+            table, found = self.table, self._moves_by_state(*key)
+            offsets = np.cumsum([0, *map(len, found)])
+            moves = Moves(table, len(found), np.concatenate(found))
             widest = np.array([table.longest if lexeme.counted else 0])
             graph = self._graphs[key] = ((offsets, moves.targets, moves.counts, widest), moves)
         if lexeme.least * (len(graph[1].targets) + len(lexeme.dfa.table)) > MAX_COUNTING_WORK:
             raise TooLargeError(f"a least length of {lexeme.least} characters is too large for its pattern")
         return graph
+
+    def _moves_by_state(self, dfa: ByteDfa, counted: bool) -> list[NDArray[np.int64]]:
+        """One pass over the vocabulary serves a batch of states. Those inside a character read few tokens, and are
+        batched apart."""
+        table, arrays, space, work = self.table, _arrays(dfa, counted), self._space, 0
+        kinds = np.flatnonzero(dfa.whole), np.flatnonzero(1 - dfa.whole)
+        found = {}
+        for origins in (kind[at : at + _BATCH] for kind in kinds for at in range(0, len(kind), _BATCH)):
+            effects, onward = kernels.effects(table.text, table.whole.trie, arrays, origins, space)
+            accepting = np.append(dfa.accepting, False)[effects >> COUNT_BITS].any(axis=1)
+            numbers = np.arange(len(effects), dtype=np.int32)
+            together = (onward, dfa.columns, accepting, np.ones_like(accepting), numbers, dfa.follow)
+            records, distinct = kernels.scan(table.text, table.suffix_ids, table.whole.trie, together, 0, False, space)
+            joint = space[2][:distinct].copy()
+            work += 2 * records + effects.size
+            for origin, own in zip(origins.tolist(), np.ascontiguousarray(effects.T), strict=True):
+                found[origin] = kernels.moves_from(own, joint, arrays, space)
+                work += distinct // 8 + 16 * len(found[origin])
+                if work > MAX_SCAN_WORK:
+                    raise TooLargeError("a pattern has too many states that accept most of the vocabulary")
+        return [found[state] for state in range(len(found))]
 
     def outcomes(self, span: Span, tails: Tails, without: tuple[int, ...] = ()) -> Outcomes:
         """The outcomes of a span that avoids nothing, where the first token is in none of the groups `without`."""

@@ -126,7 +126,7 @@ class Offers:
             special = self._exception_costs(span, tails, then)
             labels = list(special)
             before = costs[labels]
-            np.minimum.at(costs, scan.labels, self._move_costs(span, scan, then)[scan.groups])
+            kernels.lower(costs, scan.labels, scan.groups, self._move_costs(span, scan, then))
             if special:
                 costs[labels] = np.minimum(before, list(special.values()))
 
@@ -166,11 +166,10 @@ class Offers:
             self.bytes_held += then.table[lexeme].nbytes
         if lexeme in then.table:
             return kernels.move_costs(then.table[lexeme], exits, scan.targets, scan.counts, span.used, least, most)
-        costs, plain, states = np.full(len(scan.targets), FAR, np.int32), Span(*span[:3]), len(dfa.table)
-        for move, (target, count) in enumerate(zip(scan.targets.tolist(), scan.counts.tolist(), strict=True)):
-            if target >= states:
-                if least <= span.used + count <= most:
-                    costs[move] = exits[target - states]
-            elif span.used + count < most:
-                costs[move] = self._distances.of(self._threads.push(plain.moved(target, count), then))
+        dead_ends = np.full((least + 1, len(dfa.table)), FAR, np.int32)
+        costs = kernels.move_costs(dead_ends, exits, scan.targets, scan.counts, span.used, least, most)
+        for move in np.flatnonzero(scan.inside).tolist():
+            if span.used + (count := int(scan.counts[move])) < most:
+                rest = Span(*span[:3]).moved(int(scan.targets[move]), count)
+                costs[move] = self._distances.of(self._threads.push(rest, then))
         return costs

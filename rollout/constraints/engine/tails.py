@@ -75,7 +75,7 @@ class TailTable:
         stops = np.cumsum(lengths + 1, dtype=np.int32) - 1
         self.text = np.frombuffer(b"\0".join([*self.sorted_tokens, b""]), np.uint8).astype(np.int16)
         self.text[stops] = -1  # closes each token
-        self.suffix_ids, self.position_of = _rank_suffixes(self.text, np.repeat(stops, lengths + 1), self.longest)
+        self.suffix_ids, self.position_of = _rank_suffixes(self.text, stops, lengths)
         self._interned: WeakValueDictionary[bytes, Tails] = WeakValueDictionary()
         self.whole = Tails(self, stops - lengths)  # between two tokens, any whole token may come
 
@@ -90,16 +90,22 @@ class TailTable:
         return self.intern(self.position_of[suffix_ids])
 
 
-def _rank_suffixes(text: np.ndarray, stops: Ints, longest: int) -> tuple[Ints, Ints]:
-    """Each position's suffix id and a position for each id, by prefix doubling from the first seven bytes."""
-    here = np.arange(len(text))
+def _rank_suffixes(text: np.ndarray, stops: Ints, lengths: Ints) -> tuple[Ints, Ints]:
+    """Each position's suffix id and a position for each id.
+
+    A suffix is ranked by its first four bytes, and then by the rank of its rest. So the rounds go from the few
+    positions that are deep inside a token to all of them.
+    """
+    ends = np.repeat(stops, lengths + 1)
+    here = np.arange(len(text), dtype=np.int32)
+    depths = here - np.repeat(stops - lengths, lengths + 1)
     keys = np.zeros(len(text), np.int64)
-    for offset in range(7):
-        keys = keys << 9 | (text[np.minimum(here + offset, stops)] + 1)
-    ranks, compared = np.unique(keys, return_inverse=True)[1], 7
-    while compared < longest:
-        ranks = np.unique(ranks << 31 | ranks[np.minimum(here + compared, stops)], return_inverse=True)[1]
-        compared *= 2
+    for offset in range(4):
+        keys = keys << 9 | (text[np.minimum(here + offset, ends)] + 1)
+    ranks = np.zeros(len(text), np.int32)
+    for depth in range(depths.max(initial=0) // 4 * 4, -1, -4):
+        deep = np.flatnonzero(depths >= depth)
+        ranks[deep] = np.unique(keys[deep] << 27 | ranks[np.minimum(deep + 4, ends[deep])], return_inverse=True)[1]
     position_of = np.empty(ranks.max(initial=0) + 1, np.int32)
     position_of[ranks] = here
-    return ranks.astype(np.int32), position_of
+    return ranks, position_of
