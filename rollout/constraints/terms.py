@@ -102,11 +102,12 @@ class Alt:
 class Lazy:
     """A term that is built on first use, and so may contain itself.
 
-    A `shared` one is part of many grammars, so its distances are kept with the vocabulary.
+    One that knows the bytes that can `follow` it is part of many grammars, so its distances are kept with the
+    vocabulary.
     """
 
     build: Callable[[], Term]
-    shared: bool = False
+    follow: frozenset[int] | None = None
 
     @cached_property
     def term(self) -> Term:

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 from collections import Counter
 from heapq import heappop, heappush
-from operator import itemgetter
 
 from rollout.constraints.engine.fixed_text import FixedText, merge
 from rollout.constraints.engine.index import Index
@@ -22,7 +21,7 @@ from rollout.constraints.languages.dfa import TooLargeError
 from rollout.constraints.terms import Alt, Capture, Lazy, Repeat, Reserve, Seq, Span, Term, Text
 
 MAX_EVALUATIONS = 1_000_000  # in one fixed point
-_FEW, _MAX_COMPARED = 4, 4096
+_FEW = 4  # outcomes that are not worth pruning
 _MAX_DEPTH = 60  # deeper evaluations wait in the queue, to spare Python's stack
 
 
@@ -59,20 +58,32 @@ class Distances:
             return 0 if tails is self._whole else FAR
         best = thread.distances.get(tails)
         if best is None:
-            best = FAR
-            for option in thread.options if type(thread) is Fork else ():
-                best = min(best, self.of(option, tails))
-            for left, cost in self.outcomes(thread.head, tails).items():
-                best = min(best, cost + self.of(thread.then, left))
+            if type(thread) is Fork:
+                best = min(self.of(option, tails) for option in thread.options)
+            else:
+                best = self.through(thread.head, thread.then, tails)
             thread.distances[tails] = best
         return best
 
+    def through(self, term: Term | None, then: Thread, tails: Tails) -> int:
+        """As `of`, for `term` and then `then`, which spares making a thread that may never be visited."""
+        if term is None:
+            return self.of(then, tails)
+        best, known = FAR, then.distances
+        for left, cost in self.outcomes(term, tails).items():
+            cost += known.get(left) or self.of(then, left)
+            if cost < best:
+                best = cost
+        return best
+
     def outcomes(self, term: Term, tails: Tails) -> Outcomes:
+        if type(term) is Text:
+            return self._text_outcomes(term, tails)
         found = self.known.get((term, tails))
         if found is not None:
             return found
         try:
-            self._read(term, tails)
+            self._remembered(term, tails)
             while self._queue:  # in sweeps from the leaves to the root
                 sweep, _, unknown = heappop(self._queue)
                 if unknown.order:
@@ -87,12 +98,22 @@ class Distances:
 
     def _read(self, term: Term, tails: Tails) -> Outcomes:
         """The best outcomes found so far. The caller is evaluated again if they improve."""
+        if type(term) is Text:
+            return self._text_outcomes(term, tails)
+        if (
+            type(term) is Seq
+            and type(term.first) is Text
+            and (type(term.rest) is not Seq or type(term.rest.first) is not Text)
+        ):
+            # Half of a grammar's terms are like this, most tails end in them, and their rest is remembered anyway.
+            before = self._text_outcomes(term.first, tails)
+            return self._then(before, term.rest) if before else before
+        return self._remembered(term, tails)
+
+    def _remembered(self, term: Term, tails: Tails) -> Outcomes:
         key = (term, tails)
         found = self.known.get(key)
         if found is not None:
-            return found
-        if type(term) is Text:
-            found = self.known[key] = self._text_outcomes(term, tails)
             return found
         unknown = self._unknown.get(key)
         if unknown is None:
@@ -117,9 +138,17 @@ class Distances:
         return self.texts[data]
 
     def _text_outcomes(self, text: Text, tails: Tails) -> Outcomes:
-        if not text.data:
+        data, at, _ = text
+        if not data:
             return {tails: 0}
-        return {} if tails.after(text.data[text.at]) is None else self.fixed(text.data).outcomes(text, tails)
+        if not tails.after(data[at]):
+            return {}
+        if tails is self._whole:
+            return self.fixed(data).outcomes(text, tails)
+        found = self.known.get((text, tails))
+        if found is None:
+            found = self.known[text, tails] = self.fixed(data).outcomes(text, tails)
+        return found
 
     def _schedule(self, unknown: _Unknown) -> None:
         if not unknown.queued:
@@ -146,15 +175,7 @@ class Distances:
 
     def _useful(self, outcomes: Outcomes) -> Outcomes:
         """Without the outcomes whose every tail another outcome leaves as cheaply. Earlier ones win ties."""
-        covered: set[int] = set()
-        kept = {}
-        for tails, cost in sorted(outcomes.items(), key=itemgetter(1)):
-            if tails is self._whole or len(tails) > _MAX_COMPARED:
-                kept[tails] = cost
-            elif not tails.suffixes <= covered:
-                kept[tails] = cost
-                covered |= tails.suffixes
-        return kept
+        return {tails: outcomes[tails] for tails in self.index.table.novel(sorted(outcomes, key=outcomes.__getitem__))}
 
     def _evaluate(self, term: Term, tails: Tails) -> Outcomes:
         if type(term) is Seq:
@@ -162,14 +183,21 @@ class Distances:
         if type(term) is Alt:
             found: Outcomes = {}
             for option in term.options:
-                merge(found, self._read(option, tails), 0)
+                if outcomes := self._read(option, tails):
+                    merge(found, outcomes, 0)
             return found
         if type(term) is Span:
             return self._avoiding(term, tails) if term.avoid else self.index.scanner.outcomes(term, tails)
         if type(term) is Lazy:
-            if term.shared and self.index.shared is not self:
+            if term.follow is None:
+                return self._read(term.term, tails)
+            if self.index.shared is not self:
                 return self._shared().outcomes(term, tails)
-            return self._read(term.term, tails)
+            found = {}
+            for left, cost in self._read(term.term, tails).items():
+                if kept := left.starting_with(term.follow):
+                    merge(found, {kept: cost}, 0)
+            return found
         if type(term) is Capture:
             return self._then(self._read(term.span, tails), term.plan)
         if type(term) is Repeat:
@@ -186,7 +214,8 @@ class Distances:
     def _then(self, before: Outcomes, term: Term) -> Outcomes:
         found: Outcomes = {}
         for tails, cost in before.items():
-            merge(found, self._read(term, tails), cost)
+            if later := self._read(term, tails):
+                merge(found, later, cost)
         return found
 
     def _repeated(self, term: Repeat, tails: Tails) -> Outcomes:

@@ -44,7 +44,7 @@ class ExactLengths:
                 offer, successors = self._machine.offers.of(atom), self._successors(atom)
                 fitting = {thread for _, thread in successors.distinct if self.fits(thread, remaining - 1)}
                 tokens |= {
-                    t for t, led in zip(offer.tokens, successors.listed, strict=True) if fitting.intersection(led)
+                    t for t, led in zip(offer.costs, successors.listed, strict=True) if fitting.intersection(led)
                 }
                 if offer.bulk:
                     wanted = bytes(not fitting.isdisjoint(led) for led in successors.bulk)
@@ -82,7 +82,7 @@ class ExactLengths:
         atom = machine.threads.planned(atom)
         if atom.successors is None:
             offer, bulk = machine.offers.of(atom), []
-            listed = [list(machine.after(atom, token)) for token in offer.tokens]
+            listed = [list(machine.after(atom, token)) for token in offer.costs]
             if offer.bulk and type(atom.head) is Span:
                 plain = machine.threads.push(Span(*atom.head[:3]), atom.then)
                 examples = machine.index.table.token_ids[offer.bulk.scan.classes[1]].tolist()

@@ -24,7 +24,7 @@ class FixedText:
     def __init__(self, data: bytes, vocabulary: Vocabulary, table: TailTable) -> None:
         self.data, self._vocabulary, self._table = data, vocabulary, table
         self._steps: dict[int, list[tuple[int, Text | None]]] = {}
-        self._onward: dict[int, Outcomes] = {}
+        self._onward: dict[int, Outcomes] = {len(data): {table.whole: 0}}
 
     @cached_property
     def crossings(self) -> dict[int, tuple[int, Tails]]:
@@ -80,13 +80,13 @@ class FixedText:
         return self._table.token_ids[label : bisect_right(tokens, data, label)].tolist()
 
     def outcomes(self, text: Text, tails: Tails) -> Outcomes:
-        whole = self._table.whole
-        if text.must_cross:
-            return {self.crossings[text.at][1]: 0}
-        if tails is whole:
-            return self._from_boundary(text.at)
+        _, first, must_cross = text
+        if must_cross:
+            return {self.crossings[first][1]: 0}
+        if tails is self._table.whole:
+            return self._onward.get(first) or self._from_boundary(first)
         found: Outcomes = {}
-        for at, start, stop, longer in tails.along(self.data, text.at):
+        for at, start, stop, longer in tails.along(self.data, first):
             if start < stop:
                 merge(found, self._from_boundary(at), 1)
             if at == len(self.data) and longer is not None:
@@ -94,22 +94,22 @@ class FixedText:
         return found
 
     def _from_boundary(self, first: int) -> Outcomes:
-        onward, size = self._onward, len(self.data)
-        onward.setdefault(size, {self._table.whole: 0})
-        stack = [first]
+        onward, crossings, stack = self._onward, self.crossings, [first]
         while stack:
-            at = stack.pop()
-            if at in onward:
-                continue
-            rests = [rest for _, rest in self.steps(at)]
-            unknown = [rest.at for rest in rests if rest and not rest.must_cross and rest.at not in onward]
-            if unknown:
-                stack += [at, *unknown]
-                continue
-            found = {self.crossings[at][1]: 0} if at in self.crossings else {}
-            for rest in rests:
-                merge(found, self.outcomes(rest, self._table.whole) if rest else onward[size], 1)
-            onward[at] = found
+            at, waiting = stack[-1], len(stack)
+            if at not in onward:
+                found = {crossings[at][1]: 0} if at in crossings else {}
+                for _, rest in self.steps(at):
+                    _, stop, must_cross = rest or (None, len(self.data), False)
+                    later = {crossings[stop][1]: 0} if must_cross else onward.get(stop)
+                    if later is None:
+                        stack.append(stop)
+                    else:
+                        merge(found, later, 1)
+                if len(stack) > waiting:
+                    continue
+                onward[at] = found
+            stack.pop()
         return onward[first]
 
 

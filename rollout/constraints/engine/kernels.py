@@ -295,9 +295,42 @@ def move_costs(table: Array, exits: Array, targets: Array, counts: Array, used: 
 
 
 @njit(cache=True)
-def lower(costs: Array, labels: Array, groups: Array, group_costs: Array) -> None:
+def exit_costs(states: int, exits: Array, targets: Array, counts: Array, used: int, least: int, most: int) -> Array:
+    """As `move_costs`, with FAR for the moves that stay inside."""
+    costs = np.full(len(targets), FAR, np.int32)
+    for i in range(len(targets)):
+        if targets[i] >= states and least <= used + counts[i] <= most:
+            costs[i] = exits[targets[i] - states]
+    return costs
+
+
+@njit(cache=True)
+def mark(marks: Array, ids: Array, stamp: int) -> bool:
+    """Stamps the ids, and tells whether any of them lacked that stamp."""
+    fresh = False
+    for i in ids:
+        fresh |= marks[i] != stamp
+        marks[i] = stamp
+    return fresh
+
+
+@njit(cache=True)
+def label_costs(labels: Array, groups: Array, group_costs: Array) -> Array:
+    """The cost of each label from the first to the last: the lowest among its groups."""
+    costs = np.full(labels[-1] + 1 - labels[0], FAR, np.int32)
     for i in range(len(labels)):
-        costs[labels[i]] = min(costs[labels[i]], group_costs[groups[i]])
+        costs[labels[i] - labels[0]] = min(costs[labels[i] - labels[0]], group_costs[groups[i]])
+    return costs
+
+
+@njit(cache=True)
+def extremes(costs: Array) -> tuple[int, int]:
+    """The lowest cost, and the highest below FAR."""
+    best, worst = FAR, -1
+    for cost in costs:
+        if cost < FAR:
+            best, worst = min(best, cost), max(worst, cost)
+    return best, worst
 
 
 @njit(cache=True)

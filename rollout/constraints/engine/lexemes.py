@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from functools import cached_property
 from itertools import count, pairwise
 from typing import TypeAlias
@@ -66,16 +67,22 @@ class Scan(Moves, Grouping):
         return Grouping(labels, classes), labels[np.unique(classes, return_index=True)[1]]
 
     @cached_property
+    def staying(self) -> list[list[int]]:
+        """The group, target and count of each move that stays inside."""
+        groups = np.flatnonzero(self.inside)
+        return np.column_stack((groups, self.targets[groups], self.counts[groups])).tolist()
+
+    @cached_property
     def sizes(self) -> list[int]:
         return np.bincount(self.groups).tolist()
 
     def groups_of(self, labels: list[int]) -> list[int]:
         """The group of each label, or -1, in a lexeme where no string has two moves."""
-        if not len(self.labels):
-            return [-1] * len(labels)
-        wanted = np.array(labels, np.int32)
-        found = np.minimum(self.labels.searchsorted(wanted), len(self.labels) - 1)
-        return np.where(self.labels[found] == wanted, self.groups[found], -1).tolist()
+        known, groups = self.labels.data, self.groups.data
+        places = [bisect_left(known, label) for label in labels]
+        return [
+            groups[i] if i < len(known) and known[i] == label else -1 for i, label in zip(places, labels, strict=True)
+        ]
 
 
 class Scanner:
@@ -174,9 +181,8 @@ class Scanner:
         for suffixes, costs in levels:
             if costs[0] < FAR:
                 found.setdefault(table.whole, int(costs[0]) + 1)
-            for cost in np.unique(costs[1:]).tolist():
-                if cost < FAR:
-                    found.setdefault(table.of_suffixes(suffixes[costs[1:] == cost]), cost)
+            for cost in np.bincount(costs[1:][costs[1:] < FAR]).nonzero()[0].tolist():
+                found.setdefault(table.of_suffixes(suffixes[costs[1:] == cost]), cost)
         return found
 
     def distances(self, lexeme: Lexeme, exit_costs: Ints) -> Ints:

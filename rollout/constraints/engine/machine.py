@@ -10,9 +10,9 @@ from rollout.constraints.engine.distances import Distances
 from rollout.constraints.engine.index import Index
 from rollout.constraints.engine.kernels import FAR
 from rollout.constraints.engine.masks import Mask, Masks, Selection
-from rollout.constraints.engine.offers import Bulk, Offers
-from rollout.constraints.engine.threads import DONE, Thread, Threads
-from rollout.constraints.terms import Term, Text, Tokens
+from rollout.constraints.engine.offers import Bulk, Offers, list_cheapest
+from rollout.constraints.engine.threads import DONE, Thread, Threads, run
+from rollout.constraints.terms import Span, Term, Text, Tokens
 
 # Past the first size, roughly counted, a machine forgets its states, and rebuilds those that it meets again.
 # Each time that a vocabulary's machines have together grown by the second, its cache of automata is emptied.
@@ -88,6 +88,10 @@ class Machine:
             if len(data) <= len(head.data) - head.at:
                 steps = () if head.must_cross else self.distances.fixed(head.data).steps(head.at)
                 return [self.threads.push(rest, atom.then) for step, rest in steps if step == token]
+        elif type(head) is Span:
+            inside, ends = run(head, data, 0)
+            if not ends:  # as for most tokens
+                return [self.threads.push(inside, atom.then)] if inside else []
         return self.threads.read([atom], data)
 
     def _state(self, threads: list[Thread]) -> State:
@@ -97,14 +101,15 @@ class Machine:
             atoms, bulks = [], []
             costs: dict[int, int] = {}
             for atom in self.threads.merged(self.threads.readers(key)):
-                offer = self.offers.of(atom)
-                if offer.tokens or offer.bulk:
+                listed, bulk = self.offers.of(atom)
+                if listed or bulk:
                     atoms.append(atom)
-                if offer.bulk:
-                    bulks.append(offer.bulk)
-                for token, cost in zip(offer.tokens, offer.costs, strict=True):
-                    if cost < costs.get(token, FAR):
-                        costs[token] = cost
+                if bulk:
+                    bulks.append(bulk)
+                if costs:
+                    list_cheapest(costs, listed, listed.values())
+                else:
+                    costs |= listed
             if (ends := self.index.vocabulary.end_token_ids)[0] in costs:
                 costs |= dict.fromkeys(ends, self._owed(key))
             state = self._states[key] = State(atoms, costs, bulks, self.index.masks)

@@ -6,7 +6,7 @@ interned by its ids, so grammar positions that leave the same tails share all fu
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import NamedTuple
 from weakref import WeakValueDictionary
@@ -15,6 +15,8 @@ import numpy as np
 
 from rollout.constraints.engine import kernels
 from rollout.constraints.languages.dfa import Ints
+
+_MAX_COMPARED = 4096
 
 
 class Branch(NamedTuple):
@@ -42,8 +44,8 @@ class Tails:
         return self.positions, shared, skip
 
     @cached_property
-    def suffixes(self) -> frozenset[int]:
-        return frozenset(self.table.suffix_ids[self.positions].tolist())
+    def suffixes(self) -> Ints:
+        return self.table.suffix_ids[self.positions]
 
     def after(self, byte: int) -> Branch | None:
         if byte not in self._branches:
@@ -51,6 +53,13 @@ class Tails:
             longer = self.table.intern(self.positions[middle:stop] + 1) if middle < stop else None
             self._branches[byte] = Branch(start, middle, longer) if start < stop else None
         return self._branches[byte]
+
+    def starting_with(self, first: frozenset[int]) -> Tails | None:
+        """Those that start with one of these bytes. Between two tokens, none is under way to be left out."""
+        if self is self.table.whole:
+            return self
+        kept = self.positions[np.isin(self.table.text[self.positions], list(first))]
+        return self.table.intern(kept) if len(kept) else None
 
     def along(self, data: bytes, at: int = 0) -> Iterator[tuple[int, int, int, Tails | None]]:
         """Follows `data[at:]` while any tail does. Yields each offset reached and its branch, in this set's labels."""
@@ -77,6 +86,7 @@ class TailTable:
         self.text[stops] = -1  # closes each token
         self.suffix_ids, self.position_of = _rank_suffixes(self.text, stops, lengths)
         self._interned: WeakValueDictionary[bytes, Tails] = WeakValueDictionary()
+        self._marks, self._stamp = np.zeros(len(self.position_of), np.int64), 0
         self.whole = Tails(self, stops - lengths)  # between two tokens, any whole token may come
 
     def intern(self, positions: Ints) -> Tails:
@@ -85,6 +95,17 @@ class TailTable:
         if tails is None:
             tails = self._interned[key] = Tails(self, positions)
         return tails
+
+    def novel(self, sets: Iterable[Tails]) -> list[Tails]:
+        """Without the sets whose every tail is in an earlier one. The largest are not compared."""
+        self._stamp += 1
+        return [
+            tails
+            for tails in sets
+            if tails is self.whole
+            or len(tails) > _MAX_COMPARED
+            or kernels.mark(self._marks, tails.suffixes, self._stamp)
+        ]
 
     def of_suffixes(self, suffix_ids: Ints) -> Tails:
         return self.intern(self.position_of[suffix_ids])

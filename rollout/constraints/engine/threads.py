@@ -55,6 +55,9 @@ class Threads:
 
     def merged(self, threads: Iterable[Thread]) -> list[Thread]:
         """The same language as threads with distinct heads."""
+        threads = list(threads)
+        if len({t.head for t in threads if type(t) is Thread and type(t.head) is not Repeat}) == len(threads):
+            return threads
         thens: dict[Term, set[Thread]] = {}
         for thread in threads:
             for option in thread.options if type(thread) is Fork else (thread,):

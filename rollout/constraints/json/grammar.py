@@ -72,7 +72,7 @@ def json_term(document: str, layout: Layout, extra_keys: bool, follow: frozenset
 
 @lru_cache(maxsize=256)
 def _any_value(layout: Layout, depth: int, follow: frozenset[int]) -> Term:
-    return Lazy(lambda: alt(_Writer(Logic(True), layout, True, follow).options(ANY, depth)), shared=True)
+    return Lazy(lambda: alt(_Writer(Logic(True), layout, True, follow).options(ANY, depth)), follow)
 
 
 def _with_integers(value: Any) -> Any:

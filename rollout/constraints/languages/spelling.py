@@ -124,7 +124,10 @@ class _DecoderBuilder:
         )
         key = (self.leaf(base), depth, digits) if uniform else (base, depth, digits, low, high)
         if key not in self.blocks:
-            self.blocks[key] = self.state(self.digit_row(base, depth, digits, low, high))
+            if uniform:
+                self.blocks[key] = self.chain([b"".join(digits)] * depth, self.leaf(base))
+            else:
+                self.blocks[key] = self.state(self.digit_row(base, depth, digits, low, high))
         return self.blocks[key]
 
     def digit_row(self, base: int, depth: int, digits: tuple[bytes, ...], low: int, high: int) -> dict[int, int]:
