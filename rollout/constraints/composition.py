@@ -90,13 +90,17 @@ class Until(Constraint):
         closing = context.literal(self.delimiter)
         if isinstance(closing, Tokens):  # the name may not be spelled out either, or the text would be ambiguous
             return seq(span(spell(~containing(self.delimiter), follow=frozenset())), closing)
-        ending = Concat((ANYTHING, *(Chars(charsets.of(character)) for character in self.delimiter)))
+        ending = _ending_with(self.delimiter)
         overrun = Concat((ending, Loop(Chars(charsets.ANY), 1, None)))
         return span(spell(determinise(ending) - determinise(overrun), follow=follow))
 
 
 def containing(marker: str) -> Dfa:
-    return determinise(Concat((ANYTHING, *(Chars(charsets.of(character)) for character in marker), ANYTHING)))
+    return determinise(Concat((_ending_with(marker), ANYTHING)))
+
+
+def _ending_with(marker: str) -> Concat:
+    return Concat((ANYTHING, *(Chars(charsets.of(character)) for character in marker)))
 
 
 class ThinkThenAnswer(Constraint):

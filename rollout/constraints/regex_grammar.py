@@ -9,7 +9,7 @@ from rollout.constraints.languages import syntax
 from rollout.constraints.languages.determinise import determinise, walk
 from rollout.constraints.languages.dfa import TooLargeError
 from rollout.constraints.languages.spelling import ALL_BYTES, spell
-from rollout.constraints.languages.syntax import Chars, Concat, Either, Look, Loop, Node
+from rollout.constraints.languages.syntax import Chars, Concat, Either, Look, Loop, Node, parts_of
 from rollout.constraints.terms import EMPTY, UNBOUNDED, Term, alt, repeat, seq, span, text
 
 # Each state of an automaton can cost a pass over the vocabulary, so larger parts are taken apart.
@@ -30,7 +30,7 @@ def _without_anchors(node: Node) -> Node:
     """Drops the anchors at the two ends, which a full match implies."""
     if isinstance(node, Either):
         return Either(tuple(map(_without_anchors, node.options)))
-    parts = _parts(node)
+    parts = parts_of(node)
     while parts and parts[0] == syntax.START:
         parts = parts[1:]
     while parts and parts[-1] in (syntax.END, syntax.END_OF_LAST_LINE):
@@ -39,11 +39,11 @@ def _without_anchors(node: Node) -> Node:
 
 
 def _term(node: Node, follow: frozenset[int]) -> Term:
-    parts = _parts(node)
+    parts = parts_of(node)
     prefix = next((i for i, part in enumerate(parts) if not _is_literal(part)), len(parts))
     if 0 < prefix == len(parts) - 1 and isinstance(last := parts[-1], Either):
         # Python's parser moves the alternatives' common prefix out. Back in, each word is split as a whole.
-        return alt(_term(Concat(parts[:prefix] + _parts(option)), follow) for option in last.options)
+        return alt(_term(Concat(parts[:prefix] + parts_of(option)), follow) for option in last.options)
     term: Term = EMPTY
     for kind, run in groupby(reversed(parts), _kind):
         backwards = tuple(run)
@@ -90,10 +90,6 @@ def _kind(node: Node) -> str:
         ):
             return "structured"
     return "small"
-
-
-def _parts(node: Node) -> tuple[Node, ...]:
-    return node.parts if isinstance(node, Concat) else (node,)
 
 
 def _is_literal(node: Node) -> bool:

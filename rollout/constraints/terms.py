@@ -47,6 +47,10 @@ class Span(NamedTuple):
     used: int = 0  # characters so far
     avoid: frozenset[bytes] = frozenset()
 
+    def plain(self) -> Span:
+        """The span that avoids nothing."""
+        return Span(self.lexeme, self.state, self.used)
+
     def moved(self, state: int, characters: int, consumed: bytes = b"") -> Span:
         lexeme, avoid = self.lexeme, self.avoid
         used = self.used + characters

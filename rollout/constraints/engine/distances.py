@@ -236,7 +236,7 @@ class Distances:
         scan = self.index.scanner.scan(span, tails)
         groups = scan.groups_of([*onward, *banned])
         lost = tuple(group for group, count in Counter(groups).items() if group >= 0 and count == scan.sizes[group])
-        found = dict(self.index.scanner.outcomes(Span(*span[:3]), tails, lost))
+        found = dict(self.index.scanner.outcomes(span.plain(), tails, lost))
         for consumed, group in zip(onward.values(), groups, strict=False):
             if group in lost and (rest := run(span, consumed, 0)[0]):
                 merge(found, self._read(rest, self._whole), 1)

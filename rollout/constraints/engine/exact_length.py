@@ -84,7 +84,7 @@ class ExactLengths:
             offer, bulk = machine.offers.of(atom), []
             listed = [list(machine.after(atom, token)) for token in offer.costs]
             if offer.bulk and type(atom.head) is Span:
-                plain = machine.threads.push(Span(*atom.head[:3]), atom.then)
+                plain = machine.threads.push(atom.head.plain(), atom.then)
                 examples = machine.index.table.token_ids[offer.bulk.scan.classes[1]].tolist()
                 bulk = [list(machine.after(plain, token)) for token in examples]
             distances = {thread: machine.distances.of(thread) for led in listed + bulk for thread in led}

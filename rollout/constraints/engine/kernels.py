@@ -16,6 +16,7 @@ Arrays = tuple[Array, ...]
 FAR = 1 << 29  # the distance of a dead end
 COUNT_BITS = 30
 COUNT_MASK = (1 << COUNT_BITS) - 1
+_GOLDEN = 0x61C8864680B583EB  # 2**64 over the golden ratio squared, which scatters neighbouring moves
 
 
 @njit(cache=True)
@@ -57,7 +58,7 @@ def common_prefixes(text: Array, positions: Array) -> tuple[Array, Array]:
 def _slot(slots: Array, moves: Array, move: int) -> int:
     """Where `move` stands or would stand in `slots`, a hash table of indices into `moves`."""
     wrap = len(slots) - 1
-    slot = (move * 40503 + (move >> COUNT_BITS)) & wrap
+    slot = (move + (move >> COUNT_BITS)) * _GOLDEN >> 32 & wrap
     while slots[slot] >= 0 and moves[slots[slot]] != move:
         slot = (slot + 1) & wrap
     return slot

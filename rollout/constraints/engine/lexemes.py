@@ -24,7 +24,7 @@ Outcomes: TypeAlias = dict[Tails, int]
 
 MAX_SCAN_WORK = 600_000_000  # roughly in tokens looked at, over all states of a lexeme
 MAX_COUNTING_WORK = 300_000_000  # moves, times the least length
-_BATCH = 64
+_BATCH = 64  # states that share a pass over the vocabulary
 
 _serials = count()
 
@@ -65,12 +65,6 @@ class Scan(Moves, Grouping):
         groups, bounds = self.groups.tobytes(), [*(4 * starts).tolist(), None]
         classes = np.array([numbers.setdefault(groups[a:b], len(numbers)) for a, b in pairwise(bounds)], np.int32)
         return Grouping(labels, classes), labels[np.unique(classes, return_index=True)[1]]
-
-    @cached_property
-    def staying(self) -> list[list[int]]:
-        """The group, target and count of each move that stays inside."""
-        groups = np.flatnonzero(self.inside)
-        return np.column_stack((groups, self.targets[groups], self.counts[groups])).tolist()
 
     @cached_property
     def sizes(self) -> list[int]:
@@ -134,8 +128,7 @@ class Scanner:
         return graph
 
     def _moves_by_state(self, dfa: ByteDfa, counted: bool) -> list[NDArray[np.int64]]:
-        """One pass over the vocabulary serves a batch of states. Those inside a character read few tokens, and are
-        batched apart."""
+        """Each state's distinct moves. States inside a character read few tokens, so they are batched apart."""
         table, arrays, space, work = self.table, _arrays(dfa, counted), self._space, 0
         kinds = np.flatnonzero(dfa.whole), np.flatnonzero(1 - dfa.whole)
         found = {}

@@ -95,7 +95,7 @@ class Machine:
         return self.threads.read([atom], data)
 
     def _state(self, threads: list[Thread]) -> State:
-        key = frozenset(self.threads.merged(threads) if len(threads) > 1 else threads)
+        key = frozenset(self.threads.merged(threads))
         state = self._states.get(key)
         if state is None:
             atoms, bulks = [], []

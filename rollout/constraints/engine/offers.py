@@ -42,6 +42,7 @@ class Offers:
     def __init__(self, threads: Threads, distances: Distances) -> None:
         self._threads, self._distances, self._index = threads, distances, distances.index
         self._token_ids, self._whole = distances.index.table.token_ids, distances.index.table.whole
+        self._leaving = False  # whether the tokens that leave a lexeme are being priced
         self.bytes_held = 0  # roughly, in the caches of threads
 
     def of(self, atom: Thread) -> Offer:
@@ -75,7 +76,7 @@ class Offers:
 
     def _offer_span(self, span: Span, then: Thread) -> Offer:
         scan = self._index.scanner.scan(span, self._whole)
-        costs, listed = self._looked_up(span, scan, then), dict[int, int]()
+        costs, listed = self._move_costs(span, self._whole, scan, then), dict[int, int]()
         if special := self._exception_costs(span, self._whole, then):
             without = self._token_ids[list(special)]
             list_cheapest(listed, without.tolist(), special.values())
@@ -118,7 +119,7 @@ class Offers:
         scan = self._index.scanner.scan(span, tails)
         if len(scan.labels):
             start = int(scan.labels[0])
-            costs = kernels.label_costs(scan.labels, scan.groups, self._searched(span, scan, then))
+            costs = kernels.label_costs(scan.labels, scan.groups, self._move_costs(span, tails, scan, then))
             for label, cost in self._exception_costs(span, tails, then).items():
                 if 0 <= label - start < len(costs):
                     costs[label - start] = cost
@@ -138,34 +139,46 @@ class Offers:
     def _exit_costs(self, moves: Moves, then: Thread) -> Ints:
         costs = np.full(1 + len(moves.suffixes), FAR, np.int32)
         costs[0] = self._distances.of(then)
-        for (start, stop), later in self._prices(then, moves.exits).items() if moves.exits is not None else ():
+        outer, self._leaving = self._leaving, True
+        try:
+            prices = {} if moves.exits is None else self._prices(then, moves.exits)
+        finally:
+            self._leaving = outer
+        for (start, stop), later in prices.items():
             part = costs[1 + start : 1 + stop]
             np.minimum(part, later, out=part)
         return costs
 
-    def _looked_up(self, span: Span, scan: Scan, then: Thread) -> Ints:
-        """The distance after each move of whole tokens, from a table that serves all of the lexeme's states."""
+    def _move_costs(self, span: Span, tails: Tails, scan: Scan, then: Thread) -> Ints:
+        """The distance after each move of a scan, from a table of the whole lexeme where there can be one.
+
+        A table needs the prices of the tokens that leave its lexeme, and these may enter another lexeme, or the
+        same one again. To break that circle, no table is built for such tokens.
+        """
         lexeme, scanner = span.lexeme, self._index.scanner
         if then.table is None:
             then.table = {}
         if lexeme not in then.table:
+            if self._leaving:
+                return self._searched(span, scan, then)
             moves = scanner.graph(lexeme)[1]
             exits = self._exit_costs(moves, then)
             then.table[lexeme] = kept = scanner.distances(lexeme, exits), exits, moves.suffixes
             self.bytes_held += sum(array.nbytes for array in kept)
         table, exits, suffixes = then.table[lexeme]
-        if len(scan.suffixes) < len(suffixes):
-            exits = np.append(exits[:1], exits[1 + suffixes.searchsorted(scan.suffixes)])
+        if tails is not self._whole:
+            exits = self._exit_costs(scan, then)
+        elif len(scan.suffixes) < len(suffixes):  # one state's exits are among those of all
+            exits = np.concatenate((exits[:1], exits[1:][suffixes.searchsorted(scan.suffixes)]))
         return kernels.move_costs(table, exits, scan.targets, scan.counts, span.used, lexeme.least, lexeme.most)
 
     def _searched(self, span: Span, scan: Scan, then: Thread) -> Ints:
-        """The distance after each move of some tails, found one by one. A table would need the prices of the tokens
-        that leave the lexeme, and these may enter it again."""
+        """As `_move_costs`, with a search for each move that stays inside."""
         (dfa, least, most), exits = span.lexeme, self._exit_costs(scan, then)
         costs = kernels.exit_costs(len(dfa.table), exits, scan.targets, scan.counts, span.used, least, most)
-        for move, target, count in scan.staying:
-            if span.used + count < most:
-                rest = Span(*span[:3]).moved(target, count)
+        for move in np.flatnonzero(scan.inside).tolist():
+            if span.used + (count := int(scan.counts[move])) < most:
+                rest = span.plain().moved(int(scan.targets[move]), count)
                 costs[move] = self._distances.through(rest, then, self._whole)
         return costs
 

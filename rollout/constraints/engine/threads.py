@@ -56,6 +56,8 @@ class Threads:
     def merged(self, threads: Iterable[Thread]) -> list[Thread]:
         """The same language as threads with distinct heads."""
         threads = list(threads)
+        if len(threads) == 1 and type(threads[0]) is Thread:
+            return threads
         if len({t.head for t in threads if type(t) is Thread and type(t.head) is not Repeat}) == len(threads):
             return threads
         thens: dict[Term, set[Thread]] = {}
@@ -122,7 +124,7 @@ class Threads:
                     stack.append(push(head.term, then))
                 else:
                     atoms.append(current)
-            thread.atoms = self.merged(atoms) if len(atoms) > 1 else atoms
+            thread.atoms = self.merged(atoms)
         return thread.atoms
 
     def readers(self, threads: Iterable[Thread]) -> Iterator[Thread]:
@@ -193,10 +195,10 @@ def first_bytes(term: Term, follow: frozenset[int]) -> frozenset[int]:
 def run(span: Span, data: bytes, start: int) -> tuple[Span | None, list[int]]:
     """What is left of the span after `data[start:]`, if anything, and the offsets at which it can end."""
     dfa, least, most = span.lexeme
-    table, columns, accepting, whole, continues = dfa.views
+    table, width, columns, accepting, whole, continues = dfa.views
     state, count, ends = span.state, span.used, list[int]()
     for at in range(start, len(data)):
-        state = table[state, columns[data[at]]]
+        state = table[state * width + columns[data[at]]]
         if state < 0:
             return None, ends
         count += whole[state]

@@ -141,8 +141,7 @@ def _multiple_of(node: Node, value: float, mode: Mode) -> list[Shape]:
 @lru_cache(maxsize=1024)
 def _searching(pattern: str, surely: bool) -> Dfa:
     """The strings in which the pattern surely finds a match, or in which it might."""
-    node = syntax.parse(pattern, Dialect.BOTH if surely else Dialect.EITHER)
-    parts = node.parts if isinstance(node, Concat) else (node,)
+    parts = syntax.parts_of(syntax.parse(pattern, Dialect.BOTH if surely else Dialect.EITHER))
     parts = parts[1:] if parts[:1] == (syntax.START,) else (ANYTHING, *parts)
     return determinise(Concat(parts[:-1] if parts[-1:] == (syntax.END,) else (*parts, ANYTHING)))
 

@@ -64,8 +64,9 @@ class Logic:
         found = []
         for node, mode in rules:
             for _ in range(16):
-                if isinstance(node.schema, dict) and "$ref" in node.schema and self._keywords(node, mode) == ["$ref"]:
-                    node = node.target("$ref")
+                if isinstance(node.schema, bool) or "$ref" not in node.schema or self._keywords(node, mode) != ["$ref"]:
+                    break
+                node = node.target("$ref")
             if mode is FAILS or not keywords.is_trivial(node):
                 found.append((node, mode))
         return tuple(dict.fromkeys(found))

@@ -35,11 +35,11 @@ class ByteDfa:
         self.follow[list(follow)] = True
 
     @cached_property
-    def views(self) -> tuple[memoryview, list[int], bytes, bytes, bytes]:
-        """table, columns, accepting, whole and continues, in forms that are quick to index from Python."""
+    def views(self) -> tuple[memoryview, int, list[int], bytes, bytes, bytes]:
+        """The flat table, its width, columns, accepting, whole and continues, which are quick to index from Python."""
         flags = (self.accepting, self.whole, self.continues)
         accepting, whole, continues = (array.astype(np.uint8).tobytes() for array in flags)
-        return self.table.data, self.columns.tolist(), accepting, whole, continues
+        return self.table.ravel().data, self.table.shape[1], self.columns.tolist(), accepting, whole, continues
 
 
 @lru_cache(maxsize=512)

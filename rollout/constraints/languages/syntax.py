@@ -79,6 +79,10 @@ _REFUSED = {
 _ECMA_SPACE = charsets.union(charsets.of("\t\n\v\f\r \xa0\u1680\u2028\u2029\u202f\u205f\u3000\ufeff"), (0x2000, 0x200B))
 
 
+def parts_of(node: Node) -> tuple[Node, ...]:
+    return node.parts if isinstance(node, Concat) else (node,)
+
+
 def parse(pattern: str, dialect: Dialect = Dialect.PYTHON) -> Node:
     if len(pattern) > MAX_PATTERN_LENGTH:
         raise ConstraintError(f"it is longer than {MAX_PATTERN_LENGTH} characters")
@@ -125,8 +129,7 @@ def _from_ecmascript(pattern: str) -> str:
 def _sequence(items: Any, flags: int, dialect: Dialect) -> Node:
     parts: list[Node] = []
     for code, value in items:
-        node = _item(code, value, flags, dialect)
-        parts += node.parts if isinstance(node, Concat) else [node]
+        parts += parts_of(_item(code, value, flags, dialect))
     return parts[0] if len(parts) == 1 else Concat(tuple(parts))
 
 
