@@ -68,13 +68,11 @@ def _attend(
 ) -> None:
     heads, key_heads = query.shape[1], keys.shape[1]
     sharing = heads // key_heads
-    longest = 0
-    for position in positions:
-        longest = max(longest, position + 1)
+    longest, bounds = _share_out(positions, key_heads, window, workers)
     for worker in prange(workers):
         scores, sums = np.empty((4, longest + 3), np.float32), np.empty(4, np.float32)
         queries, places = np.empty((4, keys.shape[2]), np.float32), np.empty(longest + _AHEAD + 3, np.intp)
-        for item in range(np.intp(worker), len(rows) * key_heads, workers):
+        for item in range(bounds[worker], bounds[worker + 1]):
             index, key_head = divmod(item, key_heads)  # a slot's heads lie side by side
             stop = positions[index] + 1
             seen = slots[starts[index] + (max(stop - window, 0) if window else 0) : starts[index] + stop]
@@ -90,6 +88,14 @@ def _attend(
                 for own in range(len(together)):
                     sums[own] = _soften(scores[own, : len(seen)], np.float32(scale), softcap)
                 _mix(out, at, scores, sums, values, places[: len(seen)], value_lanes, together)
+
+
+@njit(cache=True)
+def _share_out(positions: Array, key_heads: int, window: int, workers: int) -> tuple[int, Array]:
+    """The most keys of any row, and where each worker's items begin. Neighbours, who share keys, stay together."""
+    counts = np.minimum(positions + 1, window) if window else positions + 1
+    work = np.repeat(counts, key_heads).cumsum()
+    return counts.max(), np.searchsorted(work, np.arange(workers + 1) * work[-1] // workers, side="right")
 
 
 @njit(cache=True, fastmath=_FAST, error_model="numpy")
