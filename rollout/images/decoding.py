@@ -132,7 +132,7 @@ def _decode(source: Any, longest_side: int | None, folder: str | Path) -> Image:
 def _is_bare(picture: Picture, data: bytes) -> bool:
     """Whether the file is an RGB PNG or JPEG with nothing else in it or after it."""
     segments = {name for name, _ in getattr(picture, "applist", ())} - {"APP0"}
-    extras = segments or getattr(picture, "private_chunks", ()) or picture.info.keys() - _HARMLESS
+    extras = any([segments, getattr(picture, "private_chunks", ()), picture.info.keys() - _HARMLESS])
     return picture.format in _ENDS and data.endswith(_ENDS[picture.format]) and picture.mode == "RGB" and not extras
 
 
