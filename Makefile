@@ -3,10 +3,13 @@ BIN := .venv/bin
 READY := .venv/.installed
 VERL_PYTHON := .venv-verl/bin/python
 VERL_READY := .venv-verl/.installed
-CALLS = $(DATA)/bfcl-calls.jsonl
+DTYPE ?= bfloat16
+NEEDED_DATA = $(or $(DATA),$(error set DATA to the folder of the benchmarks' data))
+CALLS = $(NEEDED_DATA)/bfcl-calls.jsonl
 RUN := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: install demo test test-slow test-ray test-verl test-vllm lint peers bench
+.PHONY: install demo test test-slow test-ray test-verl test-vllm lint peers bench bench-sampling bench-data \
+	bench-constraints bench-training
 
 install: $(READY)
 
@@ -64,17 +67,30 @@ peers: $(READY)
 	$(BIN)/python -m pip install --quiet -c constraints.txt --no-deps xgrammar apache-tvm-ffi llguidance
 	$(BIN)/python -m pip install --quiet -c constraints.txt matplotlib
 
-# Everything on docs/benchmarks.md, in about an hour. DATA is a folder with the files that the page lists.
-bench: peers .venv-vllm/.installed
-	$(if $(DATA),,$(error set DATA to the folder of the benchmarks' data))
-	$(BIN)/python scripts/bench_rollouts.py $(CALLS) --rounds 1
-	VLLM_CPU_KVCACHE_SPACE=1 VLLM_CPU_OMP_THREADS_BIND=nobind TORCHDYNAMO_DISABLE=1 tests/loopback.sh \
-		.venv-vllm/bin/python scripts/bench_rollouts.py $(CALLS) $(DATA)/gsm8k-train-500.jsonl --peers vllm
-	$(BIN)/python scripts/bench_shapes.py
+# Everything on docs/benchmarks.md. DATA is a folder with the files that the page lists. On a CPU without bfloat16
+# instructions, set DTYPE=float32, or the peers are many times slower than they could be.
+bench: bench-sampling bench-data bench-constraints bench-training
+
+bench-sampling: peers .venv-vllm/.installed
+	$(BIN)/python scripts/bench_rollouts.py $(CALLS) --rounds 1 --dtype $(DTYPE)
+	VLLM_CPU_KVCACHE_SPACE=2 VLLM_CPU_OMP_THREADS_BIND=nobind TORCHDYNAMO_DISABLE=1 tests/loopback.sh .venv-vllm/bin/python \
+		scripts/bench_rollouts.py $(CALLS) $(DATA)/gsm8k-train-500.jsonl --peers vllm --rounds 2 --dtype $(DTYPE)
+	$(BIN)/python scripts/bench_shapes.py --dtype $(DTYPE)
+	$(BIN)/python scripts/bench_images.py --prompts 4 --dtype $(DTYPE)
+	tests/loopback.sh $(BIN)/python scripts/bench_ray.py --dtype $(DTYPE)
 	$(BIN)/python scripts/bench_serve.py --rounds 1
 	$(BIN)/python scripts/bench_serve.py --rounds 1 --stream
+
+bench-data: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/python scripts/bench_generate.py
-	$(BIN)/python scripts/bench_constraints.py $(DATA)/jsonschemabench-sample.jsonl.gz
+	$(BIN)/rollout generate configs/demo.yaml --output $(RUN)-bench
+	$(BIN)/python scripts/bench_exports.py $(RUN)-bench
+	$(BIN)/python scripts/bench_trie.py
+	$(BIN)/python scripts/bench_start.py
+
+bench-constraints: peers
+	$(BIN)/python scripts/bench_constraints.py $(NEEDED_DATA)/jsonschemabench-sample.jsonl.gz
+
+bench-training: peers
 	$(BIN)/python scripts/bench_training.py $(CALLS)
 	$(BIN)/python scripts/train_grpo.py --output $(RUN)-grpo
-	$(BIN)/python scripts/bench_trie.py

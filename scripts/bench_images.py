@@ -17,10 +17,10 @@ OPTIONS = {"do_image_splitting": False, "size": {"longest_edge": 512}}
 CONTENT = [{"type": "image"}, {"type": "text", "text": "Give the box of each shape as JSON."}]
 
 
-def main(prompts: int, group_size: int) -> None:
+def main(prompts: int, group_size: int, dtype: str) -> None:
     rng, boxes = random.Random(0), Boxes(SHAPES, min_boxes=1, max_boxes=3)
     pictures, messages = [draw_shapes(rng)[0] for _ in range(prompts)], [{"role": "user", "content": CONTENT}]
-    manager = RolloutManager.from_pretrained(MODEL, processor_kwargs=OPTIONS)
+    manager = RolloutManager.from_pretrained(MODEL, dtype=dtype, processor_kwargs=OPTIONS)
     model, processor = manager.backend.model, manager.processor
 
     def ours() -> None:
@@ -46,4 +46,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--prompts", type=int, default=8)
     parser.add_argument("--group-size", type=int, default=8)
+    parser.add_argument("--dtype", default="bfloat16")
     main(**vars(parser.parse_args()))

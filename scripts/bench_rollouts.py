@@ -26,7 +26,17 @@ def ours(manager, rows):
     return [(row, t.text, len(t.completion_ids), t.finish_reason == "budget") for row, t in pairs]
 
 
-def generate(sampler, prompts_a_batch, rows):
+def with_xgrammar(sampler, rows, budget):
+    return sampler.sample([row["prompt"] for row in rows], [row["schema"] for row in rows], budget)
+
+
+def with_our_processor(sampler, rows, budget):
+    constraints = [task_of(row).constraint for row in rows]
+    processor = rollout.ReachabilityLogitsProcessor(sampler.tokenizer, constraints, budget, model=sampler.model)
+    return sampler.generate([row["prompt"] for row in rows], processor, budget)
+
+
+def generate(sampler, sample, prompts_a_batch, rows):
     if "schema" not in rows[0]:
         return None
     torch.manual_seed(0)
@@ -34,8 +44,7 @@ def generate(sampler, prompts_a_batch, rows):
     tokenizer, found = sampler.tokenizer, []
     for start in range(0, len(rows), prompts_a_batch):
         batch = [row for row in rows[start : start + prompts_a_batch] for _ in range(GROUP_SIZE)]
-        budget = task_of(batch[0]).budget
-        _, completions = sampler.sample([row["prompt"] for row in batch], [row["schema"] for row in batch], budget)
+        _, completions = sample(sampler, batch, task_of(batch[0]).budget)
         for row, ids in zip(batch, completions, strict=True):
             text = tokenizer.decode(ids, skip_special_tokens=True)
             found.append((row, text, len(ids), ids[-1] != tokenizer.eos_token_id))
@@ -100,7 +109,9 @@ def load_engines(options):
 
         sampler = XgrammarSampler(manager.backend.model, manager.tokenizer)
         for n in options.batches:
-            engines[f"generate + xgrammar, batch {n * GROUP_SIZE}"] = partial(generate, sampler, n)
+            engines[f"generate + xgrammar, batch {n * GROUP_SIZE}"] = partial(generate, sampler, with_xgrammar, n)
+        n = options.batches[0]
+        engines[f"generate + our processor, batch {n * GROUP_SIZE}"] = partial(generate, sampler, with_our_processor, n)
     if "vllm" in options.peers:
         os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_LOGGING_LEVEL="ERROR")
         settings = {"dtype": options.dtype, "max_model_len": 2048, "block_size": options.block_size}
