@@ -70,6 +70,49 @@ def test_heads_of_real_and_odd_sizes(tokenizer, width, heads, key_heads):
     assert_exact(manager.generate([*TASKS, Task([9, 8, 7] * 200, None, 3)], 3, seed=0), model, tokenizer)
 
 
+def test_a_product_refuses_inputs_of_another_width(dtype):
+    with pytest.raises(ValueError, match="channels"):
+        accelerated(torch.nn.Linear(32, 8).to(dtype))(torch.ones(3, 16, dtype=dtype))
+
+
+def assign(model):
+    model.load_state_dict({name: weight * 1.3 for name, weight in model.state_dict().items()}, assign=True)
+
+
+def prune(model):
+    mlp = model.model.layers[0].mlp
+    for linear, axis in ((mlp.gate_proj, 0), (mlp.up_proj, 0), (mlp.down_proj, 1)):
+        linear.weight.data = linear.weight.data.narrow(axis, 0, 90).clone(memory_format=torch.contiguous_format)
+
+
+@pytest.mark.parametrize("change", [assign, prune, torch.nn.Module.share_memory])
+def test_weights_may_move_between_two_steps(tokenizer, change):
+    model = tiny_model(tokenizer, head_dim=32)
+    manager = RolloutManager.from_pretrained(model, tokenizer=tokenizer)
+    with manager.background(snapshot=False):
+        manager.generate(TASKS[:1])
+        change(model)
+        manager.update_weights()
+        assert_exact(manager.generate(TASKS, 2, seed=0), model, tokenizer)
+
+
+def test_sampling_leaves_a_trainer_free_to_release_the_weights(tokenizer):
+    model = tiny_model(tokenizer, "qwen2", head_dim=32)
+    RolloutManager.from_pretrained(model, tokenizer=tokenizer).generate(TASKS)
+    assert all(weight.untyped_storage().resizable() for weight in model.parameters())
+
+
+def test_another_norm_and_biases_of_another_type_keep_their_own_code(tokenizer):
+    model = tiny_model(tokenizer, "qwen2", head_dim=32).bfloat16()
+    model.model.layers[0].input_layernorm = torch.nn.RMSNorm(64, 1e-6, dtype=torch.bfloat16)
+    bias = model.model.layers[1].self_attn.q_proj.bias
+    bias.data = bias.data.float()
+    with torch.autocast("cpu", torch.bfloat16):
+        manager = RolloutManager.from_pretrained(model, tokenizer=tokenizer)
+        assert isinstance(manager.backend.runner, TreeRunner)
+        assert_exact(manager.generate(TASKS, 2, seed=0), model, tokenizer, 0.15)
+
+
 def test_kernels_follow_a_swapped_activation_and_float32_embeddings(tokenizer):
     model = tiny_model(tokenizer, head_dim=32).bfloat16()
     manager = RolloutManager.from_pretrained(model, tokenizer=tokenizer)

@@ -99,6 +99,14 @@ class TreeRunner:
     @contextmanager
     def running(self, slots: int) -> Iterator[None]:
         """The twin is made anew for each call, so that it follows the model's adapters and modules."""
+        self._make_twin()
+        self._store = KeyValues(slots)
+        try:
+            yield
+        finally:
+            self._store = KeyValues(0)
+
+    def _make_twin(self) -> None:
         config = self._model.config.get_text_config()
         self._twin = _twin(self._model, config, copy.copy(config))
         base = self._twin.get_base_model() if hasattr(self._twin, "get_base_model") else self._twin
@@ -107,11 +115,11 @@ class TreeRunner:
         base.set_output_embeddings(self._head)
         if self.use_kernel:
             accelerate(self._twin)
-        self._store = KeyValues(slots)
-        try:
-            yield
-        finally:
-            self._store = KeyValues(0)
+        self._owners = [module._parameters for module in self._model.modules()] if self.use_kernel else []
+        self._viewed = self._addresses()
+
+    def _addresses(self) -> list[int]:
+        return [weight.data_ptr() for own in self._owners for weight in own.values() if type(weight) is nn.Parameter]
 
     def logits(
         self,
@@ -121,6 +129,8 @@ class TreeRunner:
         touched: int,
         images: ImageFeatures | None = None,
     ) -> list[Tensor]:
+        if self._addresses() != self._viewed:  # as after `share_memory()`, or loading with `assign=True`
+            self._make_twin()
         device = self._device
         step = Step(segments, self._store, touched, device, self.use_kernel)
         last = step.ends[ready] - 1

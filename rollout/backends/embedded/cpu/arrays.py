@@ -3,6 +3,7 @@
 from typing import Any
 
 import numba
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -14,7 +15,16 @@ DTYPES = (torch.float32, torch.bfloat16)
 
 def as_array(tensor: Tensor) -> Array:
     """The same memory, with bfloat16 as uint16."""
-    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+    return _bits(tensor).numpy()
+
+
+def borrow(weight: Tensor) -> Array:
+    """As `as_array`, for the model's own tensors: `numpy()` would forbid resizing them for good, which FSDP does."""
+    return np.from_dlpack(_bits(weight.detach()))
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    return tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor
 
 
 def as_tensor(array: Array) -> Tensor:

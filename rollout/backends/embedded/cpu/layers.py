@@ -17,7 +17,7 @@ from numba import njit, prange
 from torch import Tensor, nn
 
 from rollout.backends.embedded.cpu import products
-from rollout.backends.embedded.cpu.arrays import Array, as_array, as_tensor, count_workers
+from rollout.backends.embedded.cpu.arrays import Array, as_array, as_tensor, borrow, count_workers
 from rollout.backends.embedded.cpu.products import new_packed, pack_block
 from rollout.backends.embedded.cpu.simd import add, load, multiply, rounded, spread, store, total
 from rollout.models import is_hooked
@@ -29,11 +29,12 @@ _V = (0,) * _WIDTH
 
 
 def accelerate(twin: nn.Module) -> None:
+    """The kernels hold views of the weights. They follow changes in place, but not a weight that moves."""
     for module in twin.children():
         if _can_fuse(module):
             module.forward = _FusedLayer(module)
         elif _is_plain_linear(module):
-            module.forward = partial(_linear, module)
+            module.forward = partial(_linear, module, _operands(module))
         else:
             accelerate(module)
 
@@ -46,31 +47,38 @@ def _is_plain(module: nn.Module) -> bool:
 
 
 def _is_plain_linear(module: Any) -> bool:
-    shaped = type(module) is nn.Linear and not (module.in_features % 2 or module.out_features % products.ROWS)
-    return shaped and _is_plain(module)
+    if type(module) is not nn.Linear or not _is_plain(module):
+        return False
+    weight, bias = module.weight, module.bias
+    fits = bias is None or (bias.dtype, bias.shape) == (weight.dtype, weight.shape[:1])
+    return fits and not (weight.shape[1] % 2 or weight.shape[0] % products.ROWS)
 
 
 def _can_fuse(layer: Any) -> bool:
-    if f"{type(layer).__module__}.{type(layer).__name__}" not in _FUSED:
+    family = type(layer).__module__
+    if f"{family}.{type(layer).__name__}" not in _FUSED or not all(map(_is_plain, layer.modules())):
         return False
-    stock = all(type(m).__module__.startswith(("transformers.", "torch.nn.")) and _is_plain(m) for m in layer.modules())
-    return (
-        stock
-        and len({weight.dtype for weight in layer.parameters()}) == 1
-        and all(_is_plain_linear(m) for name, m in layer.named_modules() if name.endswith("_proj"))
-        and not (layer.self_attn.head_dim % (2 * _WIDTH) or any(n % _WIDTH for n in layer.mlp.down_proj.weight.shape))
-        and not list(layer.mlp.act_fn.parameters())
-    )
+    for name, module in layer.named_modules():
+        if name.endswith("_proj"):
+            stock = _is_plain_linear(module)
+        elif name == "mlp.act_fn":
+            stock = type(module).__module__.startswith(("transformers.", "torch.nn.")) and not [*module.parameters()]
+        else:
+            stock = type(module).__module__ == family
+        if not stock:
+            return False
+    uneven = layer.self_attn.head_dim % (2 * _WIDTH) or any(n % _WIDTH for n in layer.mlp.down_proj.weight.shape)
+    return not uneven and len({weight.dtype for weight in layer.parameters()}) == 1
 
 
 @cache
 def _zeros(count: int, dtype: torch.dtype) -> Array:
-    return as_array(torch.zeros(count, dtype=dtype))
+    return borrow(torch.zeros(count, dtype=dtype, device="cpu"))
 
 
 def _operands(linear: Any) -> tuple[Array, Array]:
-    bias = _zeros(linear.out_features, linear.weight.dtype) if linear.bias is None else as_array(linear.bias.detach())
-    return as_array(linear.weight.detach()), bias
+    weight = linear.weight
+    return borrow(weight), _zeros(len(weight), weight.dtype) if linear.bias is None else borrow(linear.bias)
 
 
 def _computes_in(dtype: torch.dtype, *inputs: Tensor) -> bool:
@@ -79,11 +87,11 @@ def _computes_in(dtype: torch.dtype, *inputs: Tensor) -> bool:
     return not converts and all(part.dtype == dtype for part in inputs)
 
 
-def _linear(module: Any, inputs: Tensor) -> Tensor:
+def _linear(module: Any, operands: tuple[Array, Array], inputs: Tensor) -> Tensor:
     if not _computes_in(module.weight.dtype, inputs) or not inputs.numel():
         return nn.Linear.forward(module, inputs)
     rows, workers = as_array(inputs.reshape(-1, inputs.shape[-1]).contiguous()), count_workers()
-    out = products.multiply(products.pack(rows), *_operands(module), workers)
+    out = products.multiply(products.pack(rows), *operands, workers)
     return as_tensor(out[: len(rows)]).view(*inputs.shape[:-1], -1)
 
 
@@ -94,8 +102,6 @@ def _activation_table(activation: nn.Module) -> Array:
 
 
 class _FusedLayer:
-    """It holds views of the weights, so it follows changes in place."""
-
     def __init__(self, layer: Any) -> None:
         attention, mlp, self._stock = layer.self_attn, layer.mlp, layer.forward
         self._dtype, self._activation = mlp.up_proj.weight.dtype, mlp.act_fn
@@ -106,7 +112,7 @@ class _FusedLayer:
         norms = [layer.input_layernorm, layer.post_attention_layernorm]
         norms += [getattr(attention, name, None) for name in ("q_norm", "k_norm")]
         absent = (_zeros(0, self._dtype), 0.0)
-        self._norms = [(as_array(n.weight.detach()), n.variance_epsilon) if n else absent for n in norms]
+        self._norms = [(borrow(n.weight), n.variance_epsilon) if n else absent for n in norms]
         self._table = _activation_table(mlp.act_fn) if self._dtype == torch.bfloat16 else None
         self._width, self._scale = attention.head_dim, attention.scaling
         fixed = attention.config.sliding_window if attention.config.model_type == "mistral" else None

@@ -105,6 +105,12 @@ def _widens(values: Array) -> bool:
     return values.itemsize == 2 and not _PAIRS
 
 
+@njit(cache=True)
+def _depth(rows: Array) -> int:
+    """The words in a row."""
+    return rows.shape[1] // 2 if rows.itemsize == 2 and _PAIRS else rows.shape[1]
+
+
 @njit(cache=True, nogil=True)
 def _interleave(target: Array, rows: Array, shift: int) -> None:
     if len(rows) < target.shape[1]:
@@ -135,9 +141,8 @@ def pack(rows: Array) -> Array:
 @njit(cache=True)
 def new_packed(rows: Array) -> Array:
     """Aligned to cache lines, since a load across two costs twice as much."""
-    paired = rows.itemsize == 2 and _PAIRS
-    depth = rows.shape[1] // 2 if paired else rows.shape[1]
-    lanes = LANES if paired or len(rows) > _FEW or depth % len(_V) else 1
+    depth = _depth(rows)
+    lanes = LANES if depth < rows.shape[1] or len(rows) > _FEW or depth % len(_V) else 1
     blocks = -(-len(rows) // lanes)
     raw = np.empty(blocks * depth * lanes + 16, np.uint32)
     skip = -(np.intp(raw.ctypes.data) // 4) % 16
@@ -189,9 +194,16 @@ def _multiply_few(out: Array, packed: Array, weight: Array, bias: Array, start: 
             store(out, token * len(weight) + row, add(sums, load(bias, row, _FOUR)))
 
 
+@njit(cache=True)
+def _check_depth(packed: Array, weight: Array) -> None:
+    if packed.shape[1] != _depth(weight):
+        raise ValueError("the inputs and the weights differ in their number of channels")
+
+
 @njit(cache=True, parallel=True, nogil=True)
 def multiply(packed: Array, weight: Array, bias: Array, workers: int) -> Array:
     """[token, output] in the weight's type, with the tokens padded to whole blocks."""
+    _check_depth(packed, weight)
     out, tiles = np.empty((len(packed) * packed.shape[2], len(weight)), weight.dtype), len(weight) // ROWS
     for worker in prange(workers):
         start, stop = tiles * np.intp(worker) // workers, tiles * (np.intp(worker) + 1) // workers
