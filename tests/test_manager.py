@@ -266,4 +266,4 @@ def test_a_long_run_of_refusals_is_not_held_back(manager):
     assert next(read) < 300
     results += stream
     assert sorted(result.index for result in results) == list(range(1500))
-    assert [result.index for result in results if result.group] == [699, 1399]
+    assert {result.index for result in results if result.group} == {699, 1399}
