@@ -27,13 +27,20 @@ def ours(manager, rows):
 
 
 def with_xgrammar(sampler, rows, budget):
-    return sampler.sample([row["prompt"] for row in rows], [row["schema"] for row in rows], budget)
+    """Each completion's ids, and whether the budget ended it."""
+    _, completions = sampler.sample([row["prompt"] for row in rows], [row["schema"] for row in rows], budget)
+    return [(ids, ids[-1] != sampler.tokenizer.eos_token_id) for ids in completions]
 
 
 def with_our_processor(sampler, rows, budget):
     constraints = [task_of(row).constraint for row in rows]
     processor = rollout.ReachabilityLogitsProcessor(sampler.tokenizer, constraints, budget, model=sampler.model)
-    return sampler.generate([row["prompt"] for row in rows], processor, budget)
+    _, completions = sampler.generate([row["prompt"] for row in rows], processor, budget)
+    for constraint, ids in zip(constraints, completions, strict=True):
+        cursor = constraint.compile(processor.vocabulary).start(budget)
+        for token in ids:
+            cursor.advance(token)
+        yield ids, cursor.finish_reason == "budget"
 
 
 def generate(sampler, sample, prompts_a_batch, rows):
@@ -44,10 +51,8 @@ def generate(sampler, sample, prompts_a_batch, rows):
     tokenizer, found = sampler.tokenizer, []
     for start in range(0, len(rows), prompts_a_batch):
         batch = [row for row in rows[start : start + prompts_a_batch] for _ in range(GROUP_SIZE)]
-        _, completions = sample(sampler, batch, task_of(batch[0]).budget)
-        for row, ids in zip(batch, completions, strict=True):
-            text = tokenizer.decode(ids, skip_special_tokens=True)
-            found.append((row, text, len(ids), ids[-1] != tokenizer.eos_token_id))
+        for row, (ids, cut) in zip(batch, sample(sampler, batch, task_of(batch[0]).budget), strict=True):
+            found.append((row, tokenizer.decode(ids, skip_special_tokens=True), len(ids), cut))
     return found
 
 
