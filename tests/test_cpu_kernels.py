@@ -1,5 +1,9 @@
 """The compiled kernels against torch's."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -121,3 +125,18 @@ def test_kernels_follow_a_swapped_activation_and_float32_embeddings(tokenizer):
     model.model.embed_tokens.float()
     with torch.autocast("cpu", torch.bfloat16):
         assert_exact(manager.generate(TASKS, group_size=2, seed=0), model, tokenizer, 0.15)
+
+
+@pytest.mark.slow
+def test_kernels_round_alike_when_compiled_and_when_loaded(tokenizer, tmp_path):
+    tiny_model(tokenizer, head_dim=32).save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    script = f"""
+import rollout
+manager = rollout.RolloutManager.from_pretrained({str(tmp_path)!r})
+(group,) = manager.generate([rollout.Task(list(range(5, 150)), None, 40)], 4, seed=0)
+print([t.logprobs.tolist() for t in group])
+"""
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
+    compiled, loaded = (subprocess.check_output([sys.executable, "-c", script], env=environment) for _ in range(2))
+    assert compiled == loaded

@@ -7,6 +7,7 @@ import numpy as np
 from numba import njit, prange
 from torch import Tensor
 
+from rollout.backends.embedded.cpu import simd
 from rollout.backends.embedded.cpu.arrays import Array, as_array, count_workers
 from rollout.backends.embedded.cpu.simd import LANES, add, joined, load, multiply, prefetch, spread, store, totals
 
@@ -14,7 +15,7 @@ Count = tuple[int, ...]  # a number that is known at compile time, as the length
 
 _MIXED = 64 if LANES == 16 else 16  # channels at a time, so that the sums of four heads stay in registers
 _AHEAD = 16  # slots are scattered, so the processor cannot guess which comes next
-_FAST = {"contract", "reassoc", "nsz"}  # not "nnan": a broken model must still show its NaNs
+_V = (0,) * LANES
 
 
 def attend(
@@ -35,19 +36,7 @@ def attend(
     _attend(*arrays, *rows, scale, window, softcap, *((0,) * width for width in widths), workers)
 
 
-@njit(cache=True, inline="always", fastmath=_FAST)
-def _exp(x: np.float32) -> np.float32:
-    """exp(x) for x <= 0 to float32's precision, in a form that vectorises: 2**n times a Taylor series."""
-    x = np.float32(-87) if x < np.float32(-87) else x
-    n = np.floor(x * np.float32(1.442695041) + np.float32(0.5))
-    r = x - n * np.float32(0.6931471806)
-    series = np.float32(1 / 5040)
-    for coefficient in (1 / 720, 1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0, 1.0):
-        series = series * r + np.float32(coefficient)
-    return series * np.int32((np.int32(n) + 127) << 23).view(np.float32)
-
-
-@njit(cache=True, parallel=True, nogil=True, fastmath=_FAST, error_model="numpy")
+@njit(cache=True, parallel=True, nogil=True, error_model="numpy")
 def _attend(
     out: Array,
     query: Array,
@@ -70,7 +59,7 @@ def _attend(
     sharing = heads // key_heads
     longest, bounds = _share_out(positions, key_heads, window, workers)
     for worker in prange(workers):
-        scores, sums = np.empty((4, longest + 3), np.float32), np.empty(4, np.float32)
+        scores, sums = np.empty((4, longest + LANES), np.float32), np.empty(4, np.float32)
         queries, places = np.empty((4, keys.shape[2]), np.float32), np.empty(longest + _AHEAD + 3, np.intp)
         for item in range(bounds[worker], bounds[worker + 1]):
             index, key_head = divmod(item, key_heads)  # a slot's heads lie side by side
@@ -86,7 +75,7 @@ def _attend(
                     store(queries, channel, load(query, at * keys.shape[2] + channel, key_lanes))
                 _score(scores, queries, keys, values, places, len(seen), key_lanes, key_steps, together)
                 for own in range(len(together)):
-                    sums[own] = _soften(scores[own, : len(seen)], np.float32(scale), softcap)
+                    sums[own] = _soften(scores[own], len(seen), np.float32(scale), softcap)
                 _mix(out, at, scores, sums, values, places[: len(seen)], value_lanes, together)
 
 
@@ -98,7 +87,7 @@ def _share_out(positions: Array, key_heads: int, window: int, workers: int) -> t
     return counts.max(), np.searchsorted(work, np.arange(workers + 1) * work[-1] // workers, side="right")
 
 
-@njit(cache=True, fastmath=_FAST, error_model="numpy")
+@njit(cache=True, error_model="numpy")
 def _score(
     scores: Array,
     queries: Array,
@@ -144,31 +133,33 @@ def _add_products(sums: Any, factors: Any, vector: Any) -> Any:
     """For four heads. The compiler drops the work of any whose sum is never read."""
     (a, b, c, d), (w, x, y, z) = sums, factors
     return (
-        add(a, multiply(w, vector)),
-        add(b, multiply(x, vector)),
-        add(c, multiply(y, vector)),
-        add(d, multiply(z, vector)),
+        simd.multiply_add(w, vector, a),
+        simd.multiply_add(x, vector, b),
+        simd.multiply_add(y, vector, c),
+        simd.multiply_add(z, vector, d),
     )
 
 
-@njit(cache=True, fastmath=_FAST, error_model="numpy")
-def _soften(scores: Array, scale: np.float32, softcap: float) -> np.float32:
-    """The softmax but for the division. Returns the divisor."""
+@njit(cache=True, error_model="numpy")
+def _soften(scores: Array, count: int, scale: np.float32, softcap: float) -> np.float32:
+    """The softmax of the first `count` scores, but for the division. Returns the divisor."""
     if softcap:
-        for i in range(len(scores)):
+        for i in range(count):
             scores[i] = softcap * np.tanh(scores[i] * scale / softcap)
         scale = np.float32(1)
-    bits, highest = scores.view(np.int32), np.int32(-(2**31))
-    for i in range(len(bits)):  # in the order of the floats; their own maximum does not vectorise
-        highest = max(highest, np.int32(bits[i] ^ ((bits[i] >> 31) & 0x7FFFFFFF)))
-    peak, total = np.int32(highest ^ ((highest >> 31) & 0x7FFFFFFF)).view(np.float32), np.float32(0)
-    for i in range(len(scores)):
-        scores[i] = _exp((scores[i] - peak) * scale)
-        total += scores[i]
-    return total
+    peaks, sums = spread(-np.inf, _V), spread(0, _V)
+    store(scores, count, peaks)
+    for at in range(0, count, LANES):
+        peaks = simd.larger(peaks, load(scores, at, _V))
+    offset = spread(-simd.largest(peaks), _V)
+    for at in range(0, count, LANES):
+        weights = simd.exp(multiply(add(load(scores, at, _V), offset), spread(scale, _V)))
+        store(scores, at, weights)
+        sums = add(sums, weights)
+    return simd.total(sums)
 
 
-@njit(cache=True, fastmath=_FAST, error_model="numpy")
+@njit(cache=True, error_model="numpy")
 def _mix(
     out: Array,
     head: int,

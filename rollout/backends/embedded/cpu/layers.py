@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from rollout.backends.embedded.cpu import products
 from rollout.backends.embedded.cpu.arrays import Array, as_array, as_tensor, borrow, count_workers
 from rollout.backends.embedded.cpu.products import new_packed, pack_block
-from rollout.backends.embedded.cpu.simd import add, load, multiply, rounded, spread, store, total
+from rollout.backends.embedded.cpu.simd import add, load, multiply, multiply_add, rounded, spread, store, total
 from rollout.models import is_hooked
 
 _FAMILY = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
@@ -154,7 +154,7 @@ def _rms_norm(out: Array, values: Array, start: int, weight: Array, epsilon: flo
     """Of as many values as there are weights, from `start` on, into the same place of `out`."""
     squares = spread(0, _V)
     for at in range(start, start + len(weight), _WIDTH):
-        squares = add(squares, multiply(load(values, at, _V), load(values, at, _V)))
+        squares = multiply_add(load(values, at, _V), load(values, at, _V), squares)
     factor = spread(1 / np.sqrt(total(squares) / len(weight) + epsilon), _V)
     for at in range(0, len(weight), _WIDTH):
         scaled = rounded(multiply(load(values, start + at, _V), factor), out)

@@ -39,8 +39,7 @@ def _accumulate(builder: Any, total: Any, left: Any, right: Any, paired: bool) -
         kind = ir.FunctionType(_FLOATS, [_FLOATS, _INTS, _INTS])
         dot = cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.avx512bf16.dpbf16ps.512")
         return builder.call(dot, [total, left, right])
-    product = builder.fmul(builder.bitcast(left, _FLOATS), builder.bitcast(right, _FLOATS), flags=["contract"])
-    return builder.fadd(total, product, flags=["contract"])
+    return simd.fuse(builder, builder.bitcast(left, _FLOATS), builder.bitcast(right, _FLOATS), total)
 
 
 def _store_by_token(builder: Any, sums: list[Any], targets: list[Any], narrow: bool) -> None:
@@ -186,10 +185,10 @@ def _multiply_few(out: Array, packed: Array, weight: Array, bias: Array, start: 
                 inputs, here = load(tokens, token * depth + at, _V), row * depth + at
                 if not token:
                     simd.prefetch(weight, (row + 4) * depth + 4 * at, 4 * len(_V))
-                a = add(a, simd.multiply(inputs, load(weight, here, _V)))
-                b = add(b, simd.multiply(inputs, load(weight, here + depth, _V)))
-                c = add(c, simd.multiply(inputs, load(weight, here + 2 * depth, _V)))
-                d = add(d, simd.multiply(inputs, load(weight, here + 3 * depth, _V)))
+                a = simd.multiply_add(inputs, load(weight, here, _V), a)
+                b = simd.multiply_add(inputs, load(weight, here + depth, _V), b)
+                c = simd.multiply_add(inputs, load(weight, here + 2 * depth, _V), c)
+                d = simd.multiply_add(inputs, load(weight, here + 3 * depth, _V), d)
             sums = simd.totals(simd.joined(a, b, c, d))
             store(out, token * len(weight) + row, add(sums, load(bias, row, _FOUR)))
 

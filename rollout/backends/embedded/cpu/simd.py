@@ -2,9 +2,13 @@
 
 A vector's width is the length of a tuple, because that is known when a function is compiled. Arrays hold float32,
 or bfloat16 as uint16, and are indexed as if flat.
+
+Nothing uses fast math. With it, a kernel that was just compiled sums in another order than one from numba's cache.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numba
@@ -61,6 +65,24 @@ def prefetch_line(builder: Any, pointer: Any) -> None:
     kind = ir.FunctionType(ir.VoidType(), [byte, _INT, _INT, _INT])
     function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
     builder.call(function, [builder.bitcast(pointer, byte), _INT(0), _INT(2), _INT(1)])  # data, to read, into L2
+
+
+def fuse(builder: Any, left: Any, right: Any, addend: Any) -> Any:
+    """`left * right + addend`, in one instruction where there is one."""
+    name, kind = f"llvm.fmuladd.v{left.type.count}f32", ir.FunctionType(left.type, [left.type] * 3)
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), [left, right, addend])
+
+
+def _larger(builder: Any, left: Any, right: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", left, right), left, right)
+
+
+def _fold(builder: Any, vector: Any, parts: int, combine: Callable[[Any, Any], Any]) -> Any:
+    """One lane for each of the vector's equal parts. Its width is a power of two."""
+    while half := vector.type.count // (2 * parts):
+        lower = [lane for lane in range(vector.type.count) if not lane & half]
+        vector = combine(*(shuffle(builder, vector, vector, [lane + shift for lane in lower]) for shift in (0, half)))
+    return vector
 
 
 def round_to_bfloat16(builder: Any, floats: Any) -> Any:
@@ -120,20 +142,60 @@ def spread(_: Any, scalar: Any, lanes: Any) -> Any:
 
 @intrinsic
 def multiply(_: Any, left: Any, right: Any) -> Any:
-    return left(left, right), lambda _context, builder, _, args: builder.fmul(*args, flags=["contract"])
+    return left(left, right), lambda _context, builder, _, args: builder.fmul(*args)
 
 
 @intrinsic
 def add(_: Any, left: Any, right: Any) -> Any:
-    return left(left, right), lambda _context, builder, _, args: builder.fadd(*args, flags=["contract"])
+    return left(left, right), lambda _context, builder, _, args: builder.fadd(*args)
+
+
+@intrinsic
+def multiply_add(_: Any, left: Any, right: Any, addend: Any) -> Any:
+    return left(left, right, addend), lambda _context, builder, _, args: fuse(builder, *args)
+
+
+@intrinsic
+def larger(_: Any, left: Any, right: Any) -> Any:
+    return left(left, right), lambda _context, builder, _, args: _larger(builder, *args)
+
+
+@intrinsic
+def exp(_: Any, vector: Any) -> Any:
+    """For values up to 0, to float32's precision: 2**n times a Taylor series. NaN stays NaN."""
+    width = vector.width
+
+    def generate(_context: Any, builder: Any, _: Any, args: Any) -> Any:
+        (x,), floats = args, args[0].type
+
+        def constant(value: float) -> Any:
+            return floats([value] * width)
+
+        shift = 1.5 * 2**23  # adding this rounds to a whole number, and leaves it in the low bits
+        shifted = fuse(builder, x, constant(1 / math.log(2)), constant(shift))
+        rest = fuse(builder, builder.fsub(shifted, constant(shift)), constant(-math.log(2)), x)
+        series = constant(1 / math.factorial(7))
+        for power in reversed(range(7)):
+            series = fuse(builder, series, rest, constant(1 / math.factorial(power)))
+        exponent = builder.add(builder.bitcast(shifted, ir.VectorType(_INT, width)), _all(127, width))
+        result = builder.fmul(series, builder.bitcast(builder.shl(exponent, _all(23, width)), floats))
+        return builder.select(builder.fcmp_ordered("<", x, constant(-87)), constant(0), result)
+
+    return vector(vector), generate
 
 
 @intrinsic
 def total(_: Any, vector: Any) -> Any:
     def generate(_context: Any, builder: Any, _: Any, args: Any) -> Any:
-        kind = ir.FunctionType(_FLOAT, [_FLOAT, args[0].type])
-        add_up = cgutils.get_or_insert_function(builder.module, kind, f"llvm.vector.reduce.fadd.v{vector.width}f32")
-        return builder.call(add_up, [_FLOAT(-0.0), args[0]], fastmath=["reassoc", "contract"])
+        return builder.extract_element(_fold(builder, args[0], 1, builder.fadd), _INT(0))
+
+    return types.float32(vector), generate
+
+
+@intrinsic
+def largest(_: Any, vector: Any) -> Any:
+    def generate(_context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.extract_element(_fold(builder, args[0], 1, partial(_larger, builder)), _INT(0))
 
     return types.float32(vector), generate
 
@@ -147,17 +209,8 @@ def joined(_: Any, first: Any, second: Any, third: Any, fourth: Any) -> Any:
 
 @intrinsic
 def totals(_: Any, vector: Any) -> Any:
-    """The sum of each quarter of a vector whose width is a power of two."""
-
-    def generate(_context: Any, builder: Any, _: Any, args: Any) -> Any:
-        sums = args[0]
-        while half := sums.type.count // 8:
-            lower = [lane for lane in range(8 * half) if not lane & half]
-            halves = (shuffle(builder, sums, sums, [lane + shift for lane in lower]) for shift in (0, half))
-            sums = builder.fadd(*halves)
-        return sums
-
-    return Vector(4)(vector), generate
+    """The sum of each quarter of a vector."""
+    return Vector(4)(vector), lambda _context, builder, _, args: _fold(builder, args[0], 4, builder.fadd)
 
 
 @intrinsic
