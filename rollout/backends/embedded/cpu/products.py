@@ -25,7 +25,8 @@ _FASTER = {torch.float32} if FEATURES.get("amx-bf16") else {torch.float32, torch
 DTYPES = _FASTER if FEATURES.get("avx2") and FEATURES.get("fma") else set()
 
 ROWS = 8  # of the weights, in a tile
-_BLOCKS, _SUMS = (2, 16) if LANES == 16 else (3, 12)  # the most blocks of LANES tokens in a tile, and registers of sums
+_BLOCKS = 3  # of LANES tokens, the most in a tile
+_SUMS = 24 if LANES == 16 else 12  # registers
 _PANEL_BYTES = 400_000 if LANES == 16 else 250_000  # of packed input at a time, which stay in a core's own cache
 _FEW = 4  # tokens, which would leave most of a block empty
 _FOUR, _V = (0,) * 4, (0,) * 16
@@ -40,6 +41,11 @@ def _accumulate(builder: Any, total: Any, left: Any, right: Any, paired: bool) -
         dot = cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.avx512bf16.dpbf16ps.512")
         return builder.call(dot, [total, left, right])
     return simd.fuse(builder, builder.bitcast(left, _FLOATS), builder.bitcast(right, _FLOATS), total)
+
+
+def _in_order(builder: Any, total: Any) -> Any:
+    """No instruction, but LLVM moves nothing across it. It would load every row's word first, and spill the sums."""
+    return builder.asm(ir.FunctionType(_FLOATS, [_FLOATS]), "", "=v,0", [total], side_effect=True)
 
 
 def _store_by_token(builder: Any, sums: list[Any], targets: list[Any], narrow: bool) -> None:
@@ -90,7 +96,7 @@ def _tile(_: Any, out: Any, packed: Any, words: Any, weight: Any, bias: Any, blo
                     word = spread(builder.load(builder.gep(rows[r], [loop.index])))
                     for column, vector in zip(sums, tokens, strict=True):
                         total = _accumulate(builder, builder.load(column[r]), vector, word, narrow and _PAIRS)
-                        builder.store(total, column[r])
+                        builder.store(_in_order(builder, total), column[r])
             for b, column in enumerate(sums):
                 firsts = (line(out, builder.mul(block, _LONG(LANES)), b * LANES + t, width) for t in range(LANES))
                 targets = [builder.gep(first, [builder.add(row, _LONG(top))]) for first in firsts]
@@ -163,7 +169,7 @@ def _multiply_blocks(out: Array, packed: Array, weight: Array, bias: Array, star
             words = source[0 if widens else row :]
             block = first
             while block < last:
-                if _BLOCKS > 2 and last - block > 2 and last - block != 4:
+                if last - block > 2 and last - block != 4:
                     _tile(out, packed, words, weight, bias, block, row, (0, 0, 0))
                     block += 3
                 elif last - block > 1:
