@@ -74,7 +74,7 @@ bench: bench-sampling bench-data bench-constraints bench-training
 bench-sampling: peers .venv-vllm/.installed
 	$(BIN)/python scripts/bench_rollouts.py $(CALLS) --rounds 1 --dtype $(DTYPE)
 	VLLM_CPU_KVCACHE_SPACE=2 VLLM_CPU_OMP_THREADS_BIND=nobind TORCHDYNAMO_DISABLE=1 tests/loopback.sh .venv-vllm/bin/python \
-		scripts/bench_rollouts.py $(CALLS) $(DATA)/gsm8k-train-500.jsonl --peers vllm --rounds 2 --dtype $(DTYPE)
+		scripts/bench_rollouts.py $(CALLS) $(DATA)/gsm8k-train-500.jsonl --peers vllm --rounds 4 --dtype $(DTYPE)
 	$(BIN)/python scripts/bench_shapes.py --dtype $(DTYPE)
 	$(BIN)/python scripts/bench_images.py --prompts 4 --dtype $(DTYPE)
 	tests/loopback.sh $(BIN)/python scripts/bench_ray.py --dtype $(DTYPE)
