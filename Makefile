@@ -90,6 +90,9 @@ bench-data: $(READY)
 
 bench-constraints: peers
 	$(BIN)/python scripts/bench_constraints.py $(NEEDED_DATA)/jsonschemabench-sample.jsonl.gz
+	$(BIN)/python scripts/check_walks.py $(DATA)/jsonschemabench-sample.jsonl.gz
+	$(BIN)/python scripts/check_walks.py $(DATA)/json-schema-test-suite-2020-12.jsonl.gz
+	$(BIN)/python scripts/check_walks.py $(CALLS)
 
 bench-training: peers
 	$(BIN)/python scripts/bench_training.py $(CALLS)
